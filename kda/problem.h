@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+
+#include "tercet/kda/arguments.h"
+
+// Checks that every back end shares. Each throws std::invalid_argument, naming the argument. None reads tensor data.
+
+namespace tercet::kda {
+
+/// The sizes of a call whose ranks, shapes and types agree with one another.
+struct Problem {
+  std::int64_t batch = 0;
+  std::int64_t tokens = 0;
+  std::int64_t sequences = 0;
+  int key_heads = 0;
+  int value_heads = 0;
+  int key_size = 0;
+  int value_size = 0;
+  float scale = 0;
+};
+
+Problem check_inputs(const Inputs& inputs, const Options& options);
+void check_outputs(const Problem& problem, const Inputs& inputs, const Outputs& outputs);
+void check_gradients(const Problem& problem, const Inputs& inputs, const OutputGradients& output_gradients,
+                     const InputGradients& input_gradients);
+void check_workspace(Workspace workspace, std::size_t needed_bytes);
+
+}  // namespace tercet::kda
