@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <string_view>
 
 #include "tercet/kda/arguments.h"
 
@@ -25,5 +27,9 @@ void check_outputs(const Problem& problem, const Inputs& inputs, const Outputs& 
 void check_gradients(const Problem& problem, const Inputs& inputs, const OutputGradients& output_gradients,
                      const InputGradients& input_gradients);
 void check_workspace(Workspace workspace, std::size_t needed_bytes);
+
+/// Throws "<argument> must <expected>; found <found>", for a back end's own limits.
+[[noreturn]] void refuse(std::string_view argument, std::string_view expected, std::string_view found);
+std::string_view name_of(DType type);
 
 }  // namespace tercet::kda

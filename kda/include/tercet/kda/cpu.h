@@ -27,4 +27,7 @@ void chunk_backward(const Inputs& inputs, const Options& options, const OutputGr
 void recurrent_forward(const Inputs& inputs, const Options& options, const Outputs& outputs, Workspace workspace,
                        int threads);
 
+/// The instruction set that the kernels use on this machine, such as "AVX2".
+const char* vector_target();
+
 }  // namespace tercet::kda::cpu
