@@ -1,0 +1,3 @@
+"""Infrastructure for training long-context, sparse, agentic models."""
+
+__version__ = "0.1.0"

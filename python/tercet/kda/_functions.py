@@ -1,0 +1,178 @@
+"""FLA's two functions: turns their options into a call of the kernels."""
+
+import math
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tercet.kda import _arguments, _checks, _operators
+from tercet.kda._arguments import Inputs, Options
+from tercet.kda._errors import UnsupportedError
+
+_SERVING_OPTIONS = ("ssm_state_indices", "num_accepted_tokens", "inplace_final_state", "out")
+_SAFE_LOWER_BOUND = -5
+
+
+def chunk_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    safe_gate: bool = False,
+    lower_bound: float | None = None,
+    disable_recompute: bool = False,
+    return_intermediate_states: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    cp_context: object = None,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
+    *,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    chunk_size: int = 64,
+    **kwargs: Any,
+) -> tuple[Any, ...]:
+    """Kimi Delta Attention for training and prefill.
+
+    q and k are [B, T, H, K], v is [B, T, HV, V], g is [B, T, HV, K] and beta is [B, T, HV]. Returns o, shaped like v,
+    and the float32 final state [N, HV, K, V] or None; with `return_intermediate_states`, also the state before each
+    chunk. docs/kda.md describes every option.
+    """
+    if cp_context is not None:
+        raise UnsupportedError("cp-context", "cp_context (context parallelism) is not supported")
+    if kwargs:
+        state_v_first = _read_extra_keywords(kwargs, state_v_first)
+    if chunk_size not in (32, 64):
+        raise ValueError(f"chunk_size must be 32 or 64, not {chunk_size}")
+    if safe_gate and use_gate_in_kernel and (lower_bound is None or not _SAFE_LOWER_BOUND <= lower_bound < 0):
+        raise ValueError(f"lower_bound must lie in [{_SAFE_LOWER_BOUND}, 0) when safe_gate is set, not {lower_bound}")
+    if return_intermediate_states and (torch.is_grad_enabled() or disable_recompute):
+        raise ValueError(
+            "return_intermediate_states needs torch.no_grad() or torch.inference_mode(), and disable_recompute=False"
+        )
+    options = Options(
+        None if scale is None else float(scale),
+        *_gate_form(use_gate_in_kernel, lower_bound),
+        _beta_form(use_beta_sigmoid_in_kernel, allow_neg_eigval),
+        bool(use_qk_l2norm_in_kernel),
+        bool(state_v_first),
+        False,
+        bool(output_final_state),
+    )
+    if not use_gate_in_kernel:
+        A_log = dt_bias = None
+    inputs = Inputs(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens)
+    inputs = _checks.checked(inputs, state_v_first, recurrent=False)
+    if cu_seqlens is not None:
+        if cu_seqlens_cpu is not None:
+            _checks.check_host_copy(cu_seqlens_cpu, cu_seqlens, q)
+        if use_graph and max_num_seqs is not None and max_num_seqs != cu_seqlens.shape[0] - 1:
+            raise ValueError(f"max_num_seqs is {max_num_seqs}, but cu_seqlens has {cu_seqlens.shape[0] - 1} sequences")
+    if not return_intermediate_states:
+        return _operators.forward(inputs, options)[:2]
+
+    chunks = _count_chunks(q, cu_seqlens, cu_seqlens_cpu, chunk_size, use_graph)
+    options = Options(*options[:-2], chunk_size, q.shape[0] * chunks)  # type: ignore[call-arg]
+    o, final_state, states = _operators.forward(inputs, options)
+    assert states is not None
+    return o, final_state, states.unflatten(0, (q.shape[0], chunks))
+
+
+def fused_recurrent_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    lower_bound: float | None = None,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """Kimi Delta Attention for decoding: one token after another.
+
+    Shapes and results are those of `chunk_kda`, whose backward kernel also gives this function's gradients.
+    """
+    if kwargs:
+        state_v_first = _read_extra_keywords(kwargs, state_v_first)
+    options = Options(
+        None if scale is None else float(scale),
+        *_gate_form(use_gate_in_kernel, lower_bound),
+        _beta_form(use_beta_sigmoid_in_kernel, allow_neg_eigval),
+        bool(use_qk_l2norm_in_kernel),
+        bool(state_v_first),
+        True,
+        bool(output_final_state),
+    )
+    if not use_gate_in_kernel:
+        A_log = dt_bias = None
+    inputs = Inputs(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens)
+    return _operators.forward(_checks.checked(inputs, state_v_first, recurrent=True), options)[:2]
+
+
+def _read_extra_keywords(kwargs: dict[str, Any], state_v_first: bool) -> bool:
+    """Returns state_v_first. Like FLA, ignores unknown keywords: models pass all of theirs down."""
+    for name in _SERVING_OPTIONS:
+        if kwargs.get(name) is not None and kwargs[name] is not False:
+            raise UnsupportedError("serving-option", f"{name} is not supported")
+    if "transpose_state_layout" not in kwargs:
+        return state_v_first
+    if state_v_first:
+        raise ValueError("pass state_v_first or its old name, transpose_state_layout, but not both")
+    if not torch.compiler.is_compiling():
+        warnings.warn("transpose_state_layout is now called state_v_first", DeprecationWarning, stacklevel=3)
+    return bool(kwargs["transpose_state_layout"])
+
+
+def _gate_form(use_gate_in_kernel: bool, lower_bound: float | None) -> tuple[int, float]:
+    """As in FLA, lower_bound alone chooses the bounded gate; safe_gate has no say."""
+    if not use_gate_in_kernel:
+        return _arguments.GATE_PRECOMPUTED, 0.0
+    if lower_bound is None:
+        return _arguments.GATE_SOFTPLUS, 0.0
+    if not -math.inf < lower_bound < 0:
+        raise UnsupportedError("lower-bound", f"lower_bound must be negative and finite, not {lower_bound}")
+    return _arguments.GATE_BOUNDED, float(lower_bound)
+
+
+def _beta_form(use_beta_sigmoid_in_kernel: bool, allow_neg_eigval: bool) -> int:
+    if use_beta_sigmoid_in_kernel:
+        return _arguments.BETA_DOUBLE_SIGMOID if allow_neg_eigval else _arguments.BETA_SIGMOID
+    if allow_neg_eigval:
+        raise ValueError("allow_neg_eigval needs use_beta_sigmoid_in_kernel")
+    return _arguments.BETA_PRECOMPUTED
+
+
+def _count_chunks(
+    q: Tensor, cu_seqlens: Tensor | None, cu_seqlens_cpu: Tensor | None, chunk_size: int, use_graph: bool
+) -> int:
+    """The number of intermediate states in each row of the batch."""
+    chunks = (q.shape[1] + chunk_size - 1) // chunk_size
+    if cu_seqlens is None:
+        return chunks
+    if use_graph:
+        return chunks + cu_seqlens.shape[0] - 2
+    # A result's shape depends on these values, so without cu_seqlens_cpu this waits for the GPU, as FLA does.
+    lengths = _checks.sequence_lengths("cu_seqlens", cu_seqlens if cu_seqlens_cpu is None else cu_seqlens_cpu, q)
+    return sum((length + chunk_size - 1) // chunk_size for length in lengths)

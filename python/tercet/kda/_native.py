@@ -1,0 +1,54 @@
+"""Loads the compiled library (python/bindings) on first use, and says what it can run on."""
+
+import functools
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+from tercet.kda._errors import UnsupportedError
+
+LIBRARY_PATH = Path(__file__).parents[1] / "lib" / "libtercet_kda_ffi.so"
+
+_HOPPER = (9, 0)
+_FUNCTIONS = (
+    "forward",
+    "forward_workspace_bytes",
+    "backward",
+    "backward_workspace_bytes",
+    "has_cuda",
+    "cuda_error",
+    "cpu_target",
+)
+
+
+@functools.cache
+def library() -> SimpleNamespace:
+    if not LIBRARY_PATH.exists():
+        raise ImportError(f"Tercet's kernels are not built: {LIBRARY_PATH} is missing. In a checkout, run scripts/setup.")
+    import tvm_ffi  # noqa: PLC0415 (with an old PyTorch its first import compiles an extension)
+
+    module = tvm_ffi.load_module(str(LIBRARY_PATH))
+    return SimpleNamespace(module=module, **{name: module[name] for name in _FUNCTIONS})
+
+
+def has_cuda() -> bool:
+    """Whether this build holds the CUDA kernels. It says nothing about the machine."""
+    return bool(library().has_cuda())
+
+
+def cpu_target() -> str:
+    """The vector instructions that the CPU kernels use on this machine."""
+    return str(library().cpu_target())
+
+
+@functools.cache
+def require_gpu(index: int) -> None:
+    """Raises UnsupportedError unless the kernels can run on this CUDA device."""
+    if not has_cuda():
+        raise UnsupportedError("no-cuda-build", "q is on a GPU, but this build of Tercet has no CUDA kernels")
+    if torch.version.hip is not None or torch.cuda.get_device_capability(index) != _HOPPER:
+        name = torch.cuda.get_device_name(index)
+        raise UnsupportedError("gpu", f"q is on {name}; the kernels need an NVIDIA GPU of compute capability 9.0")
+    if error := library().cuda_error():
+        raise UnsupportedError("driver", f"the CUDA runtime that Tercet was built with cannot start: {error}")

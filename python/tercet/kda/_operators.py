@@ -1,0 +1,96 @@
+"""The kernels as PyTorch operators, for autograd and torch.compile."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tercet.kda import _launch
+from tercet.kda._arguments import Inputs, Options
+
+_INPUTS = len(Inputs._fields)
+_CALL_SCHEMA = (
+    "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? A_log, Tensor? dt_bias, Tensor? initial_state, "
+    "Tensor? cu_seqlens, float? scale, int gate, float lower_bound, int beta_form, bool normalize_qk, "
+    "bool state_v_first, bool recurrent, bool output_final_state, int state_interval, SymInt? intermediate_states"
+)
+
+
+def forward(inputs: Inputs, options: Options) -> _launch.ForwardResults:
+    if not _needs_dispatcher(inputs):
+        return _launch.forward(inputs, options)
+    o, final_state, intermediate_states = torch.ops.tercet.kda_forward.default(*inputs, *options)
+    return (
+        o,
+        final_state if options.output_final_state else None,
+        None if options.intermediate_states is None else intermediate_states,
+    )
+
+
+def _needs_dispatcher(inputs: Inputs) -> bool:
+    """Plain eager inference does without it, and saves its time."""
+    if torch.compiler.is_compiling():
+        return True
+    q = inputs.q
+    if type(q) is not Tensor or q.is_meta or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        return True
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+
+
+def _split(call: Sequence[Any]) -> tuple[Inputs, Options]:
+    return Inputs(*call[:_INPUTS]), Options(*call[_INPUTS:])
+
+
+def _all_present(results: Sequence[Tensor | None], like: Tensor) -> tuple[Tensor, ...]:
+    """An operator cannot return None, so an empty tensor stands for it."""
+    return tuple(like.new_empty(0) if x is None else x for x in results)
+
+
+def _run_forward(*call: Any) -> tuple[Tensor, ...]:
+    return _all_present(_launch.forward(*_split(call)), call[0])
+
+
+def _fake_forward(*call: Any) -> tuple[Tensor, ...]:
+    return _all_present(_launch.new_outputs(*_split(call)), call[0])
+
+
+def _run_backward(grad_o: Tensor, grad_state: Tensor | None, *call: Any) -> tuple[Tensor, ...]:
+    return _all_present(_launch.backward(*_split(call), grad_o, grad_state), grad_o)
+
+
+def _fake_backward(grad_o: Tensor, _grad_state: Tensor | None, *call: Any) -> tuple[Tensor, ...]:
+    return _all_present(_launch.new_gradients(_split(call)[0]), grad_o)
+
+
+def _save_inputs(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:_INPUTS])
+    ctx.options = Options(*inputs[_INPUTS:])
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(*output[2 if ctx.options.output_final_state else 1 :])
+
+
+@torch.autograd.function.once_differentiable
+def _differentiate(ctx: Any, grad_o: Tensor | None, grad_state: Tensor | None, _: Tensor | None) -> tuple[Any, ...]:
+    inputs, options = Inputs(*ctx.saved_tensors), ctx.options
+    gradients = torch.ops.tercet.kda_backward.default(
+        torch.zeros_like(inputs.v) if grad_o is None else grad_o,
+        grad_state if options.output_final_state else None,
+        *inputs,
+        *options,
+    )
+    wanted = [x if needed else None for x, needed in zip(gradients, ctx.needs_input_grad, strict=False)]
+    return *wanted, None, *(None for _ in options)
+
+
+torch.library.define("tercet::kda_forward", f"({_CALL_SCHEMA}) -> (Tensor, Tensor, Tensor)")
+torch.library.impl("tercet::kda_forward", ("cpu", "cuda"), _run_forward)
+torch.library.register_fake("tercet::kda_forward", _fake_forward)
+torch.library.register_autograd("tercet::kda_forward", _differentiate, setup_context=_save_inputs)
+
+torch.library.define(
+    "tercet::kda_backward",
+    f"(Tensor grad_o, Tensor? grad_state, {_CALL_SCHEMA}) -> ({', '.join(['Tensor'] * (_INPUTS - 1))})",
+)
+torch.library.impl("tercet::kda_backward", ("cpu", "cuda"), _run_backward)
+torch.library.register_fake("tercet::kda_backward", _fake_backward)
