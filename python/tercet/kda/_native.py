@@ -25,8 +25,10 @@ _FUNCTIONS = (
 @functools.cache
 def library() -> SimpleNamespace:
     if not LIBRARY_PATH.exists():
-        raise ImportError(f"Tercet's kernels are not built: {LIBRARY_PATH} is missing. In a checkout, run scripts/setup.")
-    import tvm_ffi  # noqa: PLC0415 (with an old PyTorch its first import compiles an extension)
+        raise ImportError(
+            f"Tercet's kernels are not built: {LIBRARY_PATH} is missing. In a checkout, run scripts/setup."
+        )
+    import tvm_ffi  # late: with an old PyTorch its first import compiles an extension
 
     module = tvm_ffi.load_module(str(LIBRARY_PATH))
     return SimpleNamespace(module=module, **{name: module[name] for name in _FUNCTIONS})

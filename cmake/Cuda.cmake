@@ -1,0 +1,74 @@
+# Sets TERCET_HAS_CUDA and TERCET_CUTLASS_INCLUDE_DIR, and enables the CUDA language where the toolchain allows.
+
+set(TERCET_MINIMUM_CUDA 12.3)
+
+# Sets `result` to the reason why the CUDA kernels cannot be built; to nothing if they can.
+function(tercet_find_cuda_obstacle result)
+  find_program(CMAKE_CUDA_COMPILER NAMES $ENV{CUDACXX} nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda
+               PATH_SUFFIXES bin)
+  if(NOT CMAKE_CUDA_COMPILER)
+    set(${result} "nvcc was not found" PARENT_SCOPE)
+    return()
+  endif()
+
+  execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --version OUTPUT_VARIABLE banner ERROR_QUIET)
+  string(REGEX MATCH "release ([0-9]+\\.[0-9]+)" _ "${banner}")
+  if(NOT CMAKE_MATCH_1 VERSION_GREATER_EQUAL TERCET_MINIMUM_CUDA)
+    set(${result} "${CMAKE_CUDA_COMPILER} is CUDA ${CMAKE_MATCH_1}, older than ${TERCET_MINIMUM_CUDA}" PARENT_SCOPE)
+    return()
+  endif()
+
+  # nvcc refuses host compilers that are too new for it, and drops C++20 with those that are too old.
+  set(probe "${CMAKE_CURRENT_BINARY_DIR}/cuda_probe.cu")
+  file(WRITE "${probe}" "#include <concepts>\ntemplate <std::integral T> __global__ void probe(T) {}\n")
+  execute_process(
+    COMMAND "${CMAKE_CUDA_COMPILER}" -ccbin "${CMAKE_CUDA_HOST_COMPILER}" -std=c++20 -arch=sm_90a -ptx "${probe}"
+            -o "${probe}.ptx"
+    RESULT_VARIABLE failed OUTPUT_VARIABLE log ERROR_VARIABLE log)
+  if(failed)
+    set(${result} "nvcc cannot compile C++20 with ${CMAKE_CUDA_HOST_COMPILER} (CUDAHOSTCXX chooses another):\n${log}"
+        PARENT_SCOPE)
+    return()
+  endif()
+
+  tercet_find_python_package(cutlass_package cutlass_library)
+  find_path(TERCET_CUTLASS_INCLUDE_DIR cute/tensor.hpp HINTS "${cutlass_package}/source/include"
+            DOC "CUTLASS's include folder")
+  if(NOT TERCET_CUTLASS_INCLUDE_DIR)
+    set(${result} "CUTLASS's headers were not found (install nvidia-cutlass with pip, or set TERCET_CUTLASS_INCLUDE_DIR)"
+        PARENT_SCOPE)
+    return()
+  endif()
+  set(${result} "" PARENT_SCOPE)
+endfunction()
+
+set(TERCET_HAS_CUDA OFF)
+if(NOT TERCET_CUDA)
+  message(STATUS "Tercet: building for the CPU only, because TERCET_CUDA is ${TERCET_CUDA}")
+  return()
+endif()
+
+if(NOT "$ENV{CUDAHOSTCXX}" STREQUAL "")
+  set(CMAKE_CUDA_HOST_COMPILER "$ENV{CUDAHOSTCXX}")
+elseif(NOT CMAKE_CUDA_HOST_COMPILER)
+  set(CMAKE_CUDA_HOST_COMPILER "${CMAKE_CXX_COMPILER}")
+endif()
+tercet_find_cuda_obstacle(obstacle)
+if(obstacle)
+  string(TOUPPER "${TERCET_CUDA}" cuda_choice)
+  if(NOT cuda_choice STREQUAL "AUTO")
+    message(FATAL_ERROR "TERCET_CUDA is ${TERCET_CUDA}, but ${obstacle}")
+  endif()
+  message(WARNING "Tercet: building for the CPU only, because ${obstacle}")
+  return()
+endif()
+
+set(TERCET_HAS_CUDA ON)
+set(CMAKE_CUDA_ARCHITECTURES 90a-real)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_STANDARD_REQUIRED ON)
+# The static runtime looks the driver up when it is first called, so the library also loads where there is none.
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+enable_language(CUDA)
+find_package(CUDAToolkit REQUIRED)
+message(STATUS "Tercet: building for the CPU and for Hopper GPUs, with CUDA ${CUDAToolkit_VERSION}")
