@@ -65,10 +65,14 @@ endif()
 
 set(TERCET_HAS_CUDA ON)
 set(CMAKE_CUDA_ARCHITECTURES 90a-real)
-set(CMAKE_CUDA_STANDARD 20)
-set(CMAKE_CUDA_STANDARD_REQUIRED ON)
 # The static runtime looks the driver up when it is first called, so the library also loads where there is none.
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
+if(CMAKE_VERSION VERSION_LESS 3.25.2) # Debian 12's CMake does not know nvcc's flag for C++20
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+endif()
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_STANDARD_REQUIRED ON)
 find_package(CUDAToolkit REQUIRED)
 message(STATUS "Tercet: building for the CPU and for Hopper GPUs, with CUDA ${CUDAToolkit_VERSION}")
