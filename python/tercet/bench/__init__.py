@@ -1,0 +1,4 @@
+"""What `tercet bench` is made of. The command is public; these modules are not."""
+
+KDA_ROWS = ("prefill", "unbounded", "train", "decode", "scaling")
+KDA_IMPLEMENTATIONS = ("ours", "fla", "flash_kda", "transformers", "fla_naive")

@@ -1,0 +1,137 @@
+"""The `tercet` command. Each subcommand imports its own code, so that `--help` does not wait for PyTorch."""
+
+import argparse
+import math
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from tercet import __version__, bench
+
+DEFAULT_STEPS = 500
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        status: int = arguments.run(arguments)
+    except KeyboardInterrupt:
+        print("\ntercet: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Without this, the flush at exit would fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (OSError, ValueError, FloatingPointError, ImportError) as error:
+        print(f"tercet: error: {error}", file=sys.stderr)
+        return 1
+    return status
+
+
+def _train(arguments: argparse.Namespace) -> int:
+    from tercet.train import job
+
+    return job.run(arguments.data, arguments.steps, arguments.out, arguments.seed, arguments.device)
+
+
+def _generate(arguments: argparse.Namespace) -> int:
+    from tercet.train import sampling
+
+    sampling.run(
+        arguments.dir, arguments.prompt, arguments.max_tokens, arguments.temperature, arguments.seed, arguments.device
+    )
+    return 0
+
+
+def _bench_kda(arguments: argparse.Namespace) -> int:
+    from tercet.bench import kda
+
+    return kda.run(arguments.device, arguments.only, arguments.impl, arguments.heads, arguments.tokens)
+
+
+def _doctor(_: argparse.Namespace) -> int:
+    from tercet import doctor
+
+    return doctor.run()
+
+
+def _parser() -> argparse.ArgumentParser:
+    # Without abbreviations, a new flag cannot break a command line that works today.
+    parser = argparse.ArgumentParser(
+        prog="tercet", description="Train and run models on Tercet's Kimi Delta Attention kernels.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"tercet {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    positive, seed = _number(int, 1, 2**31 - 1), _number(int, 0, 2**63 - 1)
+
+    train = _command(commands, "train", "train a small hybrid model on text", _train)
+    train.add_argument(
+        "--data",
+        type=_path,
+        metavar="PATH",
+        help='a text file, a JSONL file with a "text" field, or a folder of them '
+        "(default: the source of Python's standard library)",
+    )
+    train.add_argument("--steps", type=positive, default=DEFAULT_STEPS, metavar="N", help="default: %(default)s")
+    train.add_argument("--out", type=_path, metavar="DIR", help="default: a new folder under runs/")
+    train.add_argument("--seed", type=seed, default=0, metavar="N", help="default: %(default)s")
+
+    generate = _command(commands, "generate", "continue a prompt with a trained model", _generate)
+    generate.add_argument("dir", type=_path, metavar="DIR", help="the folder that `tercet train` wrote")
+    generate.add_argument("prompt", metavar="PROMPT")
+    generate.add_argument("--max-tokens", type=positive, default=300, metavar="N", help="default: %(default)s")
+    generate.add_argument(
+        "--temperature", type=_number(float, 0, 100), default=0.7, metavar="T", help="0 is greedy; default: %(default)s"
+    )
+    generate.add_argument("--seed", type=seed, metavar="N", help="default: a new sample each time")
+
+    benchmarks = commands.add_parser("bench", help="time the kernels beside their peers", allow_abbrev=False)
+    parts = benchmarks.add_subparsers(required=True, metavar="PART")
+    kda = _command(parts, "kda", "time Kimi Delta Attention: ours, each installed peer, and the floor", _bench_kda)
+    kda.add_argument("--only", nargs="+", choices=bench.KDA_ROWS, default=bench.KDA_ROWS, help="default: all rows")
+    kda.add_argument("--impl", nargs="+", choices=bench.KDA_IMPLEMENTATIONS, help="default: all that are installed")
+    kda.add_argument("--heads", type=positive, metavar="N", help="default: 96 on a GPU, 8 on the CPU")
+    kda.add_argument("--tokens", type=positive, metavar="N", help="default: 8,192 on a GPU, 2,048 on the CPU")
+
+    _command(commands, "doctor", "say which path each part takes on this machine, and why", _doctor)
+
+    for command in (train, generate, kda):
+        command.add_argument(
+            "--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: a GPU if the kernels run on it"
+        )
+    return parser
+
+
+def _command(
+    commands: "argparse._SubParsersAction[argparse.ArgumentParser]",
+    name: str,
+    purpose: str,
+    run: Callable[[argparse.Namespace], int],
+) -> argparse.ArgumentParser:
+    parser = commands.add_parser(
+        name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.", allow_abbrev=False
+    )
+    parser.set_defaults(run=run)
+    return parser
+
+
+def _number(kind: type[int] | type[float], least: int, most: int) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        if not least <= value <= most:
+            noun = "a whole number" if kind is int else "a number"
+            raise argparse.ArgumentTypeError(f"expected {noun} from {least} to {most}, not {text!r}")
+        return value
+
+    return parse
+
+
+def _path(text: str) -> Path:
+    if not text:  # an unset shell variable must not mean the current folder
+        raise argparse.ArgumentTypeError("the path is empty")
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser fails on a file named "~draft")

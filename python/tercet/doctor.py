@@ -1,0 +1,68 @@
+"""`tercet doctor`: which path each part takes on this machine, and why."""
+
+import importlib.metadata
+import platform
+import sys
+
+import torch
+
+from _tercet_fla_hook import Finder, turned_off_by
+from tercet import __version__, drop_in, machine
+from tercet.kda import _native, chunk_kda, reference
+
+
+def run() -> int:
+    """Returns 1 if a kernel that should work here does not."""
+    _line("Tercet", f"{__version__}, Python {platform.python_version()}, PyTorch {torch.__version__}")
+    try:
+        _line("Library", f"{_native.LIBRARY_PATH}, {'with' if _native.has_cuda() else 'without'} CUDA kernels")
+    except (ImportError, RuntimeError, OSError) as error:
+        _line("Library", f"FAILED to load: {error}")
+        return 1
+    torch.set_num_threads(machine.usable_threads())
+    healthy = _try_kernel("KDA on the CPU", torch.device("cpu"), torch.float32, limit=1e-4)
+    for index in range(max(1, torch.cuda.device_count())):
+        label = f"KDA on GPU {index}" if torch.cuda.device_count() else "KDA on a GPU"
+        if obstacle := machine.why_no_gpu(index):
+            _line(label, f"no: {obstacle}")
+        else:
+            healthy &= _try_kernel(label, torch.device("cuda", index), torch.bfloat16, limit=1e-2)
+    obstacle = machine.why_no_gpu()
+    _line("train, generate", f"on the CPU in float32: {obstacle}" if obstacle else "on GPU 0 in bfloat16")
+    _line("FLA drop-in", _drop_in_path(obstacle))
+    return 0 if healthy else 1
+
+
+def _line(label: str, text: str) -> None:
+    print(f"{label:<17}{text}", flush=True)
+
+
+def _try_kernel(label: str, device: torch.device, dtype: torch.dtype, limit: float) -> bool:
+    generator = torch.Generator().manual_seed(0)
+    q, k, v, g = torch.randn(4, 1, 100, 2, 64, generator=generator).to(device, dtype)
+    inputs = (q, k, v, -g.abs() / 8, torch.rand(1, 100, 2, generator=generator).to(device, dtype))
+    expected = reference.recurrent_kda(*inputs, use_qk_l2norm_in_kernel=True)[0]
+    try:
+        error = float((chunk_kda(*inputs, use_qk_l2norm_in_kernel=True)[0] - expected).norm() / expected.norm())
+    except (RuntimeError, ValueError) as failure:
+        _line(label, f"FAILED: {failure}")
+        return False
+    verdict = "yes" if error <= limit else "FAILED"
+    _line(label, f"{verdict}: {machine.device_name(device)}; a trial call is within {error:.0e} of float64")
+    return error <= limit
+
+
+def _drop_in_path(gpu_obstacle: str | None) -> str:
+    if setting := turned_off_by():
+        return f"off: {setting}"
+    if not any(isinstance(finder, Finder) for finder in sys.meta_path):
+        return "off: Python did not run tercet_fla.pth, which `pip install` puts in site-packages"
+    try:
+        version = importlib.metadata.version("fla-core")
+    except importlib.metadata.PackageNotFoundError:
+        return "ready, but fla-core is not installed"
+    if not drop_in.supports(version):
+        return f"off: fla-core {version} is installed, and the drop-in supports {' and '.join(drop_in.FLA_SERIES)}"
+    if gpu_obstacle:
+        return f"on for fla-core {version}, for CPU tensors only: {gpu_obstacle}"
+    return f"on for fla-core {version}"

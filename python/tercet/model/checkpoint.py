@@ -1,0 +1,74 @@
+"""A model on disk: one safetensors file, whose metadata holds the format's version and the configuration."""
+
+import dataclasses
+import json
+import os
+import uuid
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+import torch
+
+from tercet.model.config import Config
+from tercet.model.language_model import LanguageModel
+
+FILE_NAME = "model.safetensors"
+VERSION = 1
+
+
+def save(model: LanguageModel, directory: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
+    """Writes `directory`/model.safetensors, whole or not at all, and returns its path."""
+    path = Path(directory) / FILE_NAME
+    if path.exists() and not overwrite:
+        raise FileExistsError(f"{path} exists; pass overwrite=True to replace it")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    metadata = {
+        "format": "pt",  # the key and value that Hugging Face's tools look for
+        "tercet.version": str(VERSION),
+        "tercet.config": json.dumps(dataclasses.asdict(model.config)),
+    }
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
+    partial = path.with_name(f".{FILE_NAME}.{uuid.uuid4().hex}")
+    try:
+        with partial.open("xb") as file:
+            file.write(safetensors.torch.save(tensors, metadata))
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    return path
+
+
+def load(path: str | os.PathLike[str]) -> LanguageModel:
+    """Reads a checkpoint, given its directory or its file, onto the CPU."""
+    file = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
+    if not file.is_file():
+        raise FileNotFoundError(f"there is no checkpoint at {file}")
+    try:
+        with safetensors.safe_open(file, framework="pt") as reader:
+            config = _read_config(reader.metadata() or {})
+            tensors = {name: reader.get_tensor(name) for name in reader.keys()}  # noqa: SIM118 (not a dict)
+        if config.layers > len(tensors):
+            raise ValueError(f"its {len(tensors)} tensors are too few for {config.layers} layers")
+        with torch.device("meta"):
+            model = LanguageModel(config)
+        model.load_state_dict(tensors, assign=True)
+    except (safetensors.SafetensorError, ValueError, TypeError, RuntimeError) as error:
+        raise ValueError(f"cannot load {file}: {error}") from error
+    return model
+
+
+def _read_config(metadata: dict[str, str]) -> Config:
+    version = metadata.get("tercet.version")
+    if version is None or "tercet.config" not in metadata:
+        raise ValueError("it is not a Tercet checkpoint")
+    if version != str(VERSION):
+        raise ValueError(f"its format is version {version}, and this release reads version {VERSION}; upgrade Tercet")
+    fields = json.loads(metadata["tercet.config"])
+    if unknown := set(fields) - {field.name for field in dataclasses.fields(Config)}:
+        raise ValueError(
+            f"its model has settings that this release lacks ({', '.join(sorted(unknown))}); upgrade Tercet"
+        )
+    return Config(**fields)
