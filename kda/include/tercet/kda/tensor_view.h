@@ -1,7 +1,10 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
+#include <initializer_list>
+#include <stdexcept>
 
 namespace tercet::kda {
 
@@ -32,6 +35,21 @@ struct TensorView {
   std::array<std::int64_t, kMaxRank> strides{};
 
   [[nodiscard]] constexpr bool present() const { return rank > 0; }
+
+  /// A row-major view. `data` may be const, since the kernels never write to their inputs.
+  [[nodiscard]] static TensorView contiguous(const void* data, DType dtype, std::initializer_list<std::int64_t> shape) {
+    if (shape.size() > kMaxRank) {
+      throw std::invalid_argument("a TensorView has at most 5 dimensions");
+    }
+    TensorView view{const_cast<void*>(data), dtype, static_cast<int>(shape.size())};
+    std::int64_t stride = 1;
+    for (std::size_t dimension = shape.size(); dimension-- > 0;) {
+      view.shape.at(dimension) = shape.begin()[dimension];
+      view.strides.at(dimension) = stride;
+      stride *= view.shape.at(dimension);
+    }
+    return view;
+  }
 };
 
 }  // namespace tercet::kda

@@ -1,0 +1,61 @@
+// The chunked forward pass of one task.
+
+#if defined(TERCET_KDA_CPU_FORWARD_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef TERCET_KDA_CPU_FORWARD_INL_H
+#undef TERCET_KDA_CPU_FORWARD_INL_H
+#else
+#define TERCET_KDA_CPU_FORWARD_INL_H
+#endif
+
+#include "cpu/chunk-inl.h"
+#include "cpu/kernels.h"
+#include "cpu/tokens-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace tercet::kda::cpu::HWY_NAMESPACE {
+
+inline void write_intermediate_state(const Task& task, Columns columns, const Outputs& outputs, Index token,
+                                     Matrix state) {
+  const TensorView& states = outputs.intermediate_states;
+  if (!states.present() || token % outputs.state_interval != 0) {
+    return;
+  }
+  const Index slot = task.sequence.first_intermediate_state + (token / outputs.state_interval);
+  if (slot < states.shape[0]) {
+    store_rows(state, {task.problem->key_size, columns.count},
+               state_of(states, slot, task.head).from(0, columns.first));
+  }
+}
+
+inline void chunk_forward(const Task& task, Columns columns, const Outputs& outputs, const ForwardScratch& scratch) {
+  const Extent state{padded(task.problem->key_size), padded(columns.count)};
+  const Chunk& chunk = scratch.chunk;
+  const TokenReader reader(task, scratch.dt_bias);
+  load_state(task, task.inputs->initial_state, columns, scratch.state);
+
+  for (Index first = 0; first < task.sequence.length; first += kChunkTokens) {
+    const TokenRange range = chunk_at(task, first);
+    const Extent values{range.count, columns.count};
+    write_intermediate_state(task, columns, outputs, first, scratch.state);
+    reader.read<false>(range, chunk.tokens);
+    reader.pad(range.count, chunk.tokens);
+    load_padded(task.tokens(task.inputs->v).from(first, columns.first), values, chunk.residuals);
+
+    prepare_chunk(chunk, state.rows);
+    multiply(plain(chunk.decayed_q, state.rows), scratch.state, {2 * kChunkTokens, state.columns}, scratch.reads);
+    solve_updates(chunk, scratch.reads.from(kChunkTokens), state.columns);
+    add_own_updates(chunk, scratch.reads, state.columns);
+    store_rows(scratch.reads, values, task.tokens(outputs.o).from(first, columns.first));
+    advance_state(chunk, state, scratch.state);
+  }
+
+  if (outputs.final_state.present()) {
+    store_rows(scratch.state, {task.problem->key_size, columns.count},
+               task.state(outputs.final_state).from(0, columns.first));
+  }
+}
+
+}  // namespace tercet::kda::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
