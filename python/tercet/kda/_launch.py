@@ -15,15 +15,15 @@ def new_outputs(inputs: Inputs, options: Options) -> ForwardResults:
     v = inputs.v
     final_state = intermediate_states = None
     if options.output_final_state:
-        final_state = v.new_empty(state_shape(inputs, options.state_v_first), dtype=torch.float32)
+        final_state = _allocate(v, state_shape(inputs, options.state_v_first), torch.float32)
     if options.intermediate_states is not None:
         one_state = state_shape(inputs, options.state_v_first)[1:]
-        intermediate_states = v.new_empty((options.intermediate_states, *one_state))
-    return _new_like(v), final_state, intermediate_states
+        intermediate_states = _allocate(v, (options.intermediate_states, *one_state), v.dtype)
+    return _allocate(v, v.shape, v.dtype), final_state, intermediate_states
 
 
 def new_gradients(inputs: Inputs) -> list[Tensor | None]:
-    return [None if x is None else _new_like(x) for x in inputs[:-1]]
+    return [None if x is None else _allocate(x, x.shape, x.dtype) for x in inputs[:-1]]
 
 
 def forward(inputs: Inputs, options: Options) -> ForwardResults:
@@ -63,12 +63,13 @@ def backward(inputs: Inputs, options: Options, grad_o: Tensor, grad_state: Tenso
     return gradients
 
 
-def _new_like(x: Tensor) -> Tensor:
-    return torch.empty_like(x, memory_format=torch.contiguous_format)
+def _allocate(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """All that a kernel writes comes from here, so that tests can poison and fence it."""
+    return like.new_empty(shape, dtype=dtype)
 
 
 def _new_workspace(like: Tensor, size: int) -> Tensor | None:
-    return like.new_empty(size, dtype=torch.uint8) if size else None
+    return _allocate(like, (size,), torch.uint8) if size else None
 
 
 def _in_gpu_layout(inputs: Inputs) -> Inputs:

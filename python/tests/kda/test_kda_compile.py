@@ -1,0 +1,79 @@
+"""The registered operators: tracing, shapes without data, and their gradients."""
+
+from unittest import mock
+
+import pytest
+import torch
+from kda_backends import CPU_FP32, on_each_device
+from kda_cases import NOTHING_FUSED, remembering, without
+from kda_judge import assert_within_limits, evaluate, exact, keywords
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from tercet.kda import _operators, chunk_kda, fused_recurrent_kda
+
+SMALL = {"heads": (2, 4), "sizes": (64, 64)}
+EVERYTHING = remembering("everything", tokens=(70, 30), **SMALL)
+NOTHING = remembering(
+    "nothing", without("initial_state"), tokens=40, options=NOTHING_FUSED | {"output_final_state": False}, **SMALL
+)
+both_extremes = pytest.mark.parametrize("case", [EVERYTHING, NOTHING], ids=lambda case: case.name)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@on_each_device
+@both_extremes
+@pytest.mark.parametrize("function", [chunk_kda, fused_recurrent_kda], ids=["chunk", "recurrent"])
+def test_compiles_into_one_graph(backend, case, function):
+    x = case.build(backend)
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    assert_within_limits(backend, evaluate(compiled, x), exact(x))
+
+
+def test_inductor_serves_all_lengths_with_one_graph():
+    compiled = torch.compile(chunk_kda, fullgraph=True, dynamic=True)
+    for lengths, stance in (((70, 30, 5), "default"), ((3, 90, 0, 50, 7), "fail_on_recompile")):
+        x = remembering("", tokens=lengths, **SMALL).build(CPU_FP32)
+        with torch.compiler.set_stance(stance):
+            got = evaluate(compiled, x | {"cu_seqlens_cpu": x["cu_seqlens"].clone()})
+        assert_within_limits(CPU_FP32, got, exact(x))
+
+
+def test_intermediate_states_compile():
+    call = keywords(remembering("", tokens=100, batch=2, **SMALL).build(CPU_FP32)) | {
+        "return_intermediate_states": True
+    }
+    with torch.no_grad():
+        got = torch.compile(chunk_kda, fullgraph=True, backend="aot_eager")(**call)
+        torch.testing.assert_close(got, chunk_kda(**call), rtol=0, atol=0)
+
+
+@on_each_device
+@both_extremes
+def test_opcheck(backend, case):
+    x = case.build(backend)
+    with mock.patch.object(_operators, "forward", wraps=_operators.forward) as forward:
+        chunk_kda(**keywords(x))
+    inputs, options = forward.call_args.args
+    grad_state = x["grad_state"] if options.output_final_state else None
+    structural = ("test_schema", "test_faketensor")
+    torch.library.opcheck(
+        torch.ops.tercet.kda_backward.default, (x["grad_o"], grad_state, *inputs, *options), test_utils=structural
+    )
+    leaves = [t.requires_grad_() if t is not None and t.is_floating_point() else t for t in inputs]
+    torch.library.opcheck(torch.ops.tercet.kda_forward.default, (*leaves, *options))
+
+
+def test_meta_tensors_give_shapes():
+    x = EVERYTHING.build(CPU_FP32)
+    on_meta = evaluate(chunk_kda, {name: t.to("meta") if torch.is_tensor(t) else t for name, t in x.items()})
+    assert {n: t.shape for n, t in on_meta.items()} == {n: t.shape for n, t in evaluate(chunk_kda, x).items()}
+
+
+def test_a_tracer_sees_inference_too():
+    call = keywords(NOTHING.build(CPU_FP32))
+    traced = make_fx(lambda v: chunk_kda(**call | {"v": v})[0])(torch.zeros_like(call["v"]))
+    assert torch.equal(traced(call["v"]), chunk_kda(**call)[0])
