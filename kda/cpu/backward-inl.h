@@ -23,9 +23,10 @@ class BackwardPass {
       : task_(&task),
         scratch_(&scratch),
         reader_(task, scratch.dt_bias),
-        state_{padded(task.problem->key_size), padded(task.problem->value_size)} {}
+        state_{padded(task.problem->key_size), padded(task.problem->value_size)},
+        prefetcher_(state_.rows * state_.columns) {}
 
-  void run(const OutputGradients& from, const InputGradients& to, ParameterGradients parameters) const {
+  void run(const OutputGradients& from, const InputGradients& to, ParameterGradients parameters) {
     const Columns columns{0, task_->problem->value_size};
     const Index spans = divide_up(task_->sequence.length, kSpanTokens);
     load_state(*task_, task_->inputs->initial_state, columns, scratch_->state);
@@ -33,7 +34,7 @@ class BackwardPass {
       copy(scratch_->state, state_, checkpoint(span));
       for (Index chunk = 0; chunk < kSpanChunks; ++chunk) {
         replay(range_of(span, chunk), scratch_->span.front().chunk);
-        advance_state(scratch_->span.front().chunk, state_, scratch_->state);
+        advance_state(scratch_->span.front().chunk, state_, scratch_->state, prefetcher_);
       }
     }
 
@@ -48,9 +49,7 @@ class BackwardPass {
         reverse(range_of(span, chunk), scratch_->span[chunk], from, to, parameters);
       }
     }
-    if (to.initial_state.present()) {
-      store_rows(scratch_->state_gradient, {task_->problem->key_size, columns.count}, task_->state(to.initial_state));
-    }
+    store_state(*task_, scratch_->state_gradient, columns, to.initial_state);
   }
 
  private:
@@ -61,36 +60,48 @@ class BackwardPass {
   }
 
   /// The forward pass of a chunk, up to its updates.
-  void replay(TokenRange range, const Chunk& chunk) const {
+  void replay(TokenRange range, const Chunk& chunk) {
     reader_.read<true>(range, chunk.tokens);
     reader_.pad(range.count, chunk.tokens);
     load_padded(task_->tokens(task_->inputs->v).from(range.first), {range.count, task_->problem->value_size},
                 chunk.residuals);
+    prefetcher_.clear();
+    if (const TokenRange next = chunk_at(*task_, range.first + kChunkTokens); next.count > 0) {
+      reader_.prefetch(next, {0, task_->problem->value_size}, prefetcher_);
+    }
     prepare_chunk(chunk, state_.rows);
-    multiply(plain(chunk.decayed_k, state_.rows), scratch_->state, {kChunkTokens, state_.columns}, scratch_->reads);
+    multiply(plain(chunk.decayed_k, state_.rows), scratch_->state, {kChunkTokens, state_.columns}, scratch_->reads,
+             prefetcher_);
     solve_updates(chunk, scratch_->reads, state_.columns);
   }
 
   /// Returns the number of chunks in the span.
-  [[nodiscard]] Index record_span(Index span) const {
+  [[nodiscard]] Index record_span(Index span) {
     const Index chunks = std::min(kSpanChunks, divide_up(task_->sequence.length - (span * kSpanTokens), kChunkTokens));
     for (Index chunk = 0; chunk < chunks; ++chunk) {
       const BackwardScratch::Record& record = scratch_->span[chunk];
       transpose(scratch_->state, state_, record.transposed_state);
       replay(range_of(span, chunk), record.chunk);
       if (chunk + 1 < chunks) {
-        advance_state(record.chunk, state_, scratch_->state);
+        advance_state(record.chunk, state_, scratch_->state, prefetcher_);
       }
     }
     return chunks;
   }
 
   void reverse(TokenRange range, const BackwardScratch::Record& record, const OutputGradients& from,
-               const InputGradients& to, ParameterGradients parameters) const {
+               const InputGradients& to, ParameterGradients parameters) {
     const ChunkGradients& gradients = scratch_->gradients;
     const Extent values{range.count, task_->problem->value_size};
     load_padded(task_->tokens(from.o).from(range.first), values, gradients.reads);
-    reverse_chunk(record, state_, *scratch_);
+    prefetcher_.clear();
+    for (const TensorView* view : {&to.q, &to.k, &to.g, &to.v}) {
+      prefetcher_.add(task_->tokens(*view).from(range.first), range.count, view->shape[3]);
+    }
+    if (range.first > 0) {
+      prefetcher_.add(task_->tokens(from.o).from(range.first - kChunkTokens), kChunkTokens, values.columns);
+    }
+    reverse_chunk(record, state_, *scratch_, prefetcher_);
     write_token_gradients(*task_, range, record.chunk.tokens, gradients, to, parameters);
 
     // v's gradient is beta times the update's.
@@ -108,6 +119,7 @@ class BackwardPass {
   const BackwardScratch* scratch_;
   TokenReader reader_;
   Extent state_;  ///< padded
+  Prefetcher prefetcher_;
 };
 
 inline void chunk_backward(const Task& task, const OutputGradients& from, const InputGradients& to,

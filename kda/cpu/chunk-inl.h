@@ -118,8 +118,8 @@ HWY_NOINLINE inline void add_own_updates(const Chunk& chunk, Matrix outputs, Ind
   }
 }
 
-inline void advance_state(const Chunk& chunk, Extent extent, Matrix state) {
-  advance(plain(chunk.end_keys, kChunkTokens), chunk.updates, extent, chunk.decay, state);
+inline void advance_state(const Chunk& chunk, Extent extent, Matrix state, Prefetcher& prefetcher) {
+  advance(plain(chunk.end_keys, kChunkTokens), chunk.updates, extent, chunk.decay, state, prefetcher);
 }
 
 }  // namespace tercet::kda::cpu::HWY_NAMESPACE

@@ -112,25 +112,29 @@ HWY_INLINE Vector column_dot(Matrix left, Matrix right, Index rows, Index at) {
 
 /// Takes the state's gradient from a chunk's end to its start, and fills `scratch.gradients`, which comes with o's.
 HWY_NOINLINE inline void reverse_chunk(const BackwardScratch::Record& record, Extent state,
-                                       const BackwardScratch& scratch) {
+                                       const BackwardScratch& scratch, Prefetcher& prefetcher) {
   const Chunk& chunk = record.chunk;
   const ChunkGradients& gradients = scratch.gradients;
   const auto [keys, values] = state;
 
-  multiply(transposed(chunk.end_keys, keys), scratch.state_gradient, {kChunkTokens, values}, gradients.updates);
+  multiply(transposed(chunk.end_keys, keys), scratch.state_gradient, {kChunkTokens, values}, gradients.updates,
+           prefetcher);
   solve_update_gradients(chunk, gradients, values);
   for (Index token = 0; token < kChunkTokens; ++token) {
     gradients.beta[token] = dot(gradients.updates[token], chunk.residuals[token], values);
   }
 
   transpose(scratch.state_gradient, state, scratch.transposed_state_gradient);
-  advance(transposed(chunk.decayed_q, 2 * kChunkTokens), gradients.reads, state, chunk.decay, scratch.state_gradient);
+  advance(transposed(chunk.decayed_q, 2 * kChunkTokens), gradients.reads, state, chunk.decay, scratch.state_gradient,
+          prefetcher);
 
   transpose(chunk.updates, {kChunkTokens, values}, scratch.transposed_updates);
   multiply(plain(gradients.reads, values), scratch.transposed_updates, {2 * kChunkTokens, kChunkTokens},
-           gradients.scores);
-  multiply(plain(gradients.reads, values), record.transposed_state, {2 * kChunkTokens, keys}, gradients.decayed);
-  multiply(plain(chunk.updates, values), scratch.transposed_state_gradient, {kChunkTokens, keys}, gradients.end_keys);
+           gradients.scores, prefetcher);
+  multiply(plain(gradients.reads, values), record.transposed_state, {2 * kChunkTokens, keys}, gradients.decayed,
+           prefetcher);
+  multiply(plain(chunk.updates, values), scratch.transposed_state_gradient, {kChunkTokens, keys}, gradients.end_keys,
+           prefetcher);
   for (Index at = 0; at < keys; at += kLanes) {
     carry_gradients_back(chunk, gradients, at,
                          column_dot(record.transposed_state, scratch.transposed_state_gradient, values, at));

@@ -31,6 +31,7 @@ inline void chunk_forward(const Task& task, Columns columns, const Outputs& outp
   const Extent state{padded(task.problem->key_size), padded(columns.count)};
   const Chunk& chunk = scratch.chunk;
   const TokenReader reader(task, scratch.dt_bias);
+  Prefetcher prefetcher(state.rows * state.columns);
   load_state(task, task.inputs->initial_state, columns, scratch.state);
 
   for (Index first = 0; first < task.sequence.length; first += kChunkTokens) {
@@ -41,18 +42,21 @@ inline void chunk_forward(const Task& task, Columns columns, const Outputs& outp
     reader.pad(range.count, chunk.tokens);
     load_padded(task.tokens(task.inputs->v).from(first, columns.first), values, chunk.residuals);
 
+    prefetcher.clear();
+    if (const TokenRange next = chunk_at(task, first + kChunkTokens); next.count > 0) {
+      reader.prefetch(next, columns, prefetcher);
+      prefetcher.add(task.tokens(outputs.o).from(next.first, columns.first), next.count, columns.count);
+    }
     prepare_chunk(chunk, state.rows);
-    multiply(plain(chunk.decayed_q, state.rows), scratch.state, {2 * kChunkTokens, state.columns}, scratch.reads);
+    multiply(plain(chunk.decayed_q, state.rows), scratch.state, {2 * kChunkTokens, state.columns}, scratch.reads,
+             prefetcher);
     solve_updates(chunk, scratch.reads.from(kChunkTokens), state.columns);
     add_own_updates(chunk, scratch.reads, state.columns);
     store_rows(scratch.reads, values, task.tokens(outputs.o).from(first, columns.first));
-    advance_state(chunk, state, scratch.state);
+    advance_state(chunk, state, scratch.state, prefetcher);
   }
 
-  if (outputs.final_state.present()) {
-    store_rows(scratch.state, {task.problem->key_size, columns.count},
-               task.state(outputs.final_state).from(0, columns.first));
-  }
+  store_state(task, scratch.state, columns, outputs.final_state);
 }
 
 }  // namespace tercet::kda::cpu::HWY_NAMESPACE

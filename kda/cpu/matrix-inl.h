@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <array>
 
+#include "cpu/prefetch.h"
 #include "cpu/vector-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -63,29 +64,32 @@ HWY_INLINE void multiply_tile(Factor left, Matrix right, Index first_row, Index 
 
 /// Calls finish(row, column, vector) for each vector of the product. Every element is summed in the same order.
 template <typename Finish>
-HWY_INLINE void multiply_tiles(Factor left, Matrix right, Extent extent, Finish finish) {
+HWY_INLINE void multiply_tiles(Factor left, Matrix right, Extent extent, Prefetcher& prefetcher, Finish finish) {
   Index column = 0;
   for (; column + (2 * kLanes) <= extent.columns; column += 2 * kLanes) {
     for (Index row = 0; row < extent.rows; row += kTileRows) {
+      prefetcher.step();
       multiply_tile<2>(left, right, row, column, finish);
     }
   }
   if constexpr (kLanes == kLineFloats) {
     for (Index row = 0; column < extent.columns && row < extent.rows; row += kTileRows) {
+      prefetcher.step();
       multiply_tile<1>(left, right, row, column, finish);
     }
   }
 }
 
 /// product <- left right
-HWY_NOINLINE inline void multiply(Factor left, Matrix right, Extent extent, Matrix product) {
-  multiply_tiles(left, right, extent,
+HWY_NOINLINE inline void multiply(Factor left, Matrix right, Extent extent, Matrix product, Prefetcher& prefetcher) {
+  multiply_tiles(left, right, extent, prefetcher,
                  [product](Index row, Index column, Vector sum) HWY_ATTR { store(sum, product[row] + column); });
 }
 
 /// state <- diag(decay) state + left right
-HWY_NOINLINE inline void advance(Factor left, Matrix right, Extent extent, StateDecay decay, Matrix state) {
-  multiply_tiles(left, right, extent, [decay, state](Index row, Index column, Vector sum) HWY_ATTR {
+HWY_NOINLINE inline void advance(Factor left, Matrix right, Extent extent, StateDecay decay, Matrix state,
+                                 Prefetcher& prefetcher) {
+  multiply_tiles(left, right, extent, prefetcher, [decay, state](Index row, Index column, Vector sum) HWY_ATTR {
     float* at = state[row] + column;
     store(decay_and_add(load(at), splat(decay.high[row]), splat(decay.low[row]), sum), at);
   });

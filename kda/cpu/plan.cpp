@@ -17,12 +17,12 @@ void check_limits(const Problem& problem, const Inputs& inputs, int threads) {
   if (inputs.q.dtype != DType::float32 && inputs.q.dtype != DType::bfloat16) {
     refuse("q", "be float32 or bfloat16 on the CPU", name_of(inputs.q.dtype));
   }
-  const std::string limit = "have a head size of at most " + std::to_string(kMaxHeadSize);
+  const auto limit = [] { return "have a head size of at most " + std::to_string(kMaxHeadSize); };
   if (problem.key_size > kMaxHeadSize) {
-    refuse("q", limit, "K = " + std::to_string(problem.key_size));
+    refuse("q", limit(), "K = " + std::to_string(problem.key_size));
   }
   if (problem.value_size > kMaxHeadSize) {
-    refuse("v", limit, "V = " + std::to_string(problem.value_size));
+    refuse("v", limit(), "V = " + std::to_string(problem.value_size));
   }
   if (threads < 1) {
     refuse("threads", "be at least 1", std::to_string(threads));

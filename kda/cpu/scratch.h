@@ -11,7 +11,8 @@
 
 namespace tercet::kda::cpu {
 
-inline constexpr Index kLineFloats = Workspace::kAlignment / sizeof(float);
+inline constexpr Index kLineBytes = Workspace::kAlignment;
+inline constexpr Index kLineFloats = kLineBytes / sizeof(float);
 inline constexpr Index kChunkTokens = 16;
 /// The backward pass keeps one state per span, and recomputes the chunks inside it.
 inline constexpr Index kSpanChunks = 16;
@@ -37,9 +38,8 @@ class Arena {
 
   template <typename T>
   T* take(Index count) {
-    constexpr auto kAlignment = static_cast<Index>(Workspace::kAlignment);
     void* part = memory_ == nullptr ? nullptr : memory_ + used_;
-    used_ += divide_up(count * static_cast<Index>(sizeof(T)), kAlignment) * kAlignment;
+    used_ += divide_up(count * static_cast<Index>(sizeof(T)), kLineBytes) * kLineBytes;
     return static_cast<T*>(part);
   }
 

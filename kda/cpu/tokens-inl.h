@@ -7,6 +7,7 @@
 #define TERCET_KDA_CPU_TOKENS_INL_H
 #endif
 
+#include <algorithm>
 #include <cmath>
 
 #include "cpu/kernels.h"
@@ -55,6 +56,15 @@ class TokenReader {
     normalize(tokens.k, range.count, 1.0F, tokens.k_inverse_norm);
     activate_gate<kSlopes>(tokens, range.count);
     activate_beta(tokens);
+  }
+
+  /// Adds q, k, g and some columns of v.
+  void prefetch(TokenRange range, Columns columns, Prefetcher& prefetcher) const {
+    const Inputs& inputs = *task_->inputs;
+    prefetcher.add(task_->tokens(inputs.q, task_->key_head()).from(range.first), range.count, keys_);
+    prefetcher.add(task_->tokens(inputs.k, task_->key_head()).from(range.first), range.count, keys_);
+    prefetcher.add(task_->tokens(inputs.g).from(range.first), range.count, keys_);
+    prefetcher.add(task_->tokens(inputs.v).from(range.first, columns.first), range.count, columns.count);
   }
 
   /// Fills the rest of a chunk with tokens that leave the state as it is.

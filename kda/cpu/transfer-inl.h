@@ -84,13 +84,33 @@ inline void load_padded(Rows from, Extent extent, Matrix to) {
   fill(to.from(extent.rows), {padded(extent.rows) - extent.rows, padded(extent.columns)}, 0.0F);
 }
 
+/// Whether a state is stored value-first, in whole squares.
+HWY_INLINE bool is_transposed(Rows state, Extent extent) {
+  return state.stride == 1 && state.first.dtype == DType::float32 && extent.rows == padded(extent.rows) &&
+         extent.columns == padded(extent.columns);
+}
+
 /// Loads some columns of a task's state, which is zero if `view` is absent.
 inline void load_state(const Task& task, const TensorView& view, Columns columns, Matrix to) {
-  const Index rows = task.problem->key_size;
-  if (view.present()) {
-    load_padded(task.state(view).from(0, columns.first), {rows, columns.count}, to);
+  const Extent extent{task.problem->key_size, columns.count};
+  if (!view.present()) {
+    fill(to, {padded(extent.rows), padded(extent.columns)}, 0.0F);
+  } else if (const Rows state = task.state(view).from(0, columns.first); is_transposed(state, extent)) {
+    transpose({static_cast<float*>(state.first.data), state.first.stride}, {extent.columns, extent.rows}, to);
   } else {
-    fill(to, {padded(rows), padded(columns.count)}, 0.0F);
+    load_padded(state, extent, to);
+  }
+}
+
+inline void store_state(const Task& task, Matrix from, Columns columns, const TensorView& view) {
+  const Extent extent{task.problem->key_size, columns.count};
+  if (!view.present()) {
+    return;
+  }
+  if (const Rows state = task.state(view).from(0, columns.first); is_transposed(state, extent)) {
+    transpose(from, extent, {static_cast<float*>(state.first.data), state.first.stride});
+  } else {
+    store_rows(from, extent, state);
   }
 }
 

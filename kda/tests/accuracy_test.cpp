@@ -112,6 +112,14 @@ TEST(Accuracy, LengthsAroundTheSpansOfTheBackwardPass) {
   check({.tokens = 900, .value_heads = 2, .key_size = 8, .value_size = 8, .cu_seqlens = {0, 3, 300, 300, 900}});
 }
 
+TEST(Accuracy, ValueFirstStatesCutIntoSlices) {
+  check({.tokens = 70,
+         .key_size = 48,
+         .value_size = 112,
+         .state_layout = Layout::last_two_swapped,
+         .intermediate_states = 2});
+}
+
 TEST(Accuracy, NoTokens) {
   check({.tokens = 0, .value_heads = 2});
   check({.batch = 0, .value_heads = 2});

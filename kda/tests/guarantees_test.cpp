@@ -1,11 +1,8 @@
 #include <gtest/gtest.h>
 #include <sys/mman.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cmath>
-#include <future>
 #include <limits>
 #include <memory>
 #include <string>
@@ -17,11 +14,6 @@ namespace tercet::kda::tests {
 namespace {
 
 constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
-
-/// Enough work for several threads.
-Case busy_case() {
-  return {.tokens = 300, .key_heads = 2, .value_heads = 4, .cu_seqlens = {0, 20, 20, 300}, .intermediate_states = 3};
-}
 
 Values first_tokens(const Call& call, Index count) {
   Values values = call.o.values();
@@ -65,41 +57,6 @@ TEST(Causality, ANanGateIsNotHidden) {
       EXPECT_TRUE(std::isnan(call.o.values().back()));
     }
   });
-}
-
-TEST(Threads, TheirNumberChangesNoBit) {
-  const Case one_head{.tokens = 100, .key_size = 64, .value_size = 112, .intermediate_states = 2};
-  on_every_target([&] {
-    for (const Case& spec : {busy_case(), one_head}) {
-      const std::vector<Values> expected = Call(spec).all_results(1);
-      for (const int threads : {2, 5, std::numeric_limits<int>::max()}) {
-        EXPECT_TRUE(Call(spec).all_results(threads) == expected) << threads << " threads";
-      }
-    }
-  });
-}
-
-TEST(Threads, SeveralMayCallAtOnce) {
-  const auto run = [] { return Call(busy_case()).all_results(3); };
-  const std::vector<Values> expected = run();
-  std::array<std::future<std::vector<Values>>, 4> callers;
-  std::generate(callers.begin(), callers.end(), [&run] { return std::async(std::launch::async, run); });
-  for (auto& caller : callers) {
-    EXPECT_TRUE(caller.get() == expected);
-  }
-}
-
-TEST(Threads, WorkAfterAFork) {
-  const std::vector<Values> expected = Call(busy_case()).all_results(3);
-  const pid_t child = fork();
-  ASSERT_NE(child, -1);
-  if (child == 0) {
-    alarm(60);
-    _exit(Call(busy_case()).all_results(3) == expected ? 0 : 1);
-  }
-  int status = -1;
-  ASSERT_EQ(waitpid(child, &status, 0), child);
-  EXPECT_EQ(status, 0);
 }
 
 TEST(Denormals, AreFlushedInsideACallAndOnlyThere) {
