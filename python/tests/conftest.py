@@ -7,7 +7,7 @@ import torch
 from tercet.kda import UnsupportedError, _native
 
 if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
-    torch.set_num_threads(max(2, torch.get_num_threads() // int(workers)))
+    torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
 
 
 @functools.cache

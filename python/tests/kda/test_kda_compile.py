@@ -35,7 +35,7 @@ def test_compiles_into_one_graph(backend, case, function):
 
 def test_inductor_serves_all_lengths_with_one_graph():
     compiled = torch.compile(chunk_kda, fullgraph=True, dynamic=True)
-    for lengths, stance in (((70, 30, 5), "default"), ((3, 90, 0, 50, 7), "fail_on_recompile")):
+    for lengths, stance in (((70, 30, 5, 1, 1, 9), "default"), ((3, 90, 0, 50, 7), "fail_on_recompile")):
         x = remembering("", tokens=lengths, **SMALL).build(CPU_FP32)
         with torch.compiler.set_stance(stance):
             got = evaluate(compiled, x | {"cu_seqlens_cpu": x["cu_seqlens"].clone()})
