@@ -2,11 +2,10 @@
 
 import importlib.metadata
 import platform
-import sys
 
 import torch
 
-from _tercet_fla_hook import Finder, turned_off_by
+from _tercet_fla_hook import is_installed, turned_off_by
 from tercet import __version__, drop_in, machine
 from tercet.kda import _native, chunk_kda, reference
 
@@ -55,7 +54,7 @@ def _try_kernel(label: str, device: torch.device, dtype: torch.dtype, limit: flo
 def _drop_in_path(gpu_obstacle: str | None) -> str:
     if setting := turned_off_by():
         return f"off: {setting}"
-    if not any(isinstance(finder, Finder) for finder in sys.meta_path):
+    if not is_installed():
         return "off: Python did not run tercet_fla.pth, which `pip install` puts in site-packages"
     try:
         version = importlib.metadata.version("fla-core")

@@ -1,0 +1,84 @@
+import importlib.util
+import re
+
+import pytest
+import torch
+
+from tercet import doctor
+from tercet.bench import kda, kda_peers, measure
+from tercet.cli import main
+from tercet.kda import _native
+
+CPU = torch.device("cpu")
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(autouse=True)
+def quick_and_contained(monkeypatch):
+    monkeypatch.setattr(measure, "_FLUSH_BYTES", 1024)
+    monkeypatch.setattr(measure, "_MEASURE_MS", 1)
+    for variable in ("TERCET_FLA", "FLA_FLASH_KDA"):  # the benchmark sets them; this puts them back
+        monkeypatch.setenv(variable, "1")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_every_row_gives_a_floor_and_a_time(capsys, device):
+    assert main(["bench", "kda", "--impl", "ours", "--heads", "1", "--tokens", "128", "--device", device]) == 0
+    printed = capsys.readouterr().out
+    assert (torch.cuda.get_device_name() if device == "cuda" else _native.cpu_target()) in printed
+    for case in kda.cases(torch.device(device), heads=1, tokens=128):
+        assert re.search(rf"^{re.escape(case.label)} +[\d.]+ ms +[\d.,]+ ms", printed, re.MULTILINE), case.label
+
+
+def test_the_default_gpu_rows_have_the_published_shapes():
+    cases = list(kda.cases(torch.device("cuda"), None, None))
+    prefill = [(case.heads, case.lengths) for case in cases if case.row == "prefill"]
+    assert prefill == [(96, [8192]), (96, [1300, 547, 2048, 963, 271, 3063]), (96, [1024] * 8)]
+    assert max(sum(case.lengths) for case in cases) == 1 << 20
+
+
+@pytest.mark.skipif(importlib.util.find_spec("transformers") is None, reason="transformers is not installed")
+@pytest.mark.parametrize("row", ["prefill", "unbounded"])
+def test_a_peer_is_timed_on_the_same_problem(row):
+    x = kda.make_inputs(kda.Case(row, "", 2, [70]), CPU)
+    ours, peer = (kda_peers.load(name).kernels[row](x) for name in ("ours", "transformers"))
+    torch.testing.assert_close(ours, peer, rtol=0, atol=1e-4)
+
+
+def test_missing_and_failing_peers_are_reported(monkeypatch, capsys):
+    def absent():
+        raise ImportError("no such module")
+
+    failing = kda_peers.Implementation("a stand-in", {"prefill": lambda x: 1 / 0})
+    monkeypatch.setitem(kda_peers._LOADERS, "fla_naive", absent)
+    monkeypatch.setitem(kda_peers._LOADERS, "transformers", lambda: failing)
+    assert main(["bench", "kda", "--only", "prefill", "--tokens", "64", "--device", "cpu"]) == 1
+    printed, errors = capsys.readouterr()
+    assert "fla_naive: left out (no such module)" in printed
+    assert re.search(r" ms +[\d.]+ ms +failed\n$", printed)
+    assert "transformers failed: ZeroDivisionError" in errors
+    assert main(["bench", "kda", "--impl", "fla_naive", "--device", "cpu"]) == 1
+    assert "--impl fla_naive does not load" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_extra_memory_is_the_peak_not_the_total(device):
+    def call():
+        for size in (1024, 4096, 2048):
+            torch.empty(size, dtype=torch.uint8, device=device)
+
+    assert measure.extra_bytes(call, torch.device(device)) == 4096
+
+
+def test_doctor_tries_the_kernels_and_explains_the_drop_in(monkeypatch, capsys):
+    monkeypatch.setenv("TERCET_FLA", "0")
+    assert main(["doctor"]) == 0
+    printed = capsys.readouterr().out
+    assert re.search(rf"KDA on the CPU +yes: .*{_native.cpu_target()}", printed)
+    assert re.search("FLA drop-in +off: TERCET_FLA=0", printed)
+
+
+def test_doctor_fails_on_a_wrong_result(monkeypatch, capsys):
+    monkeypatch.setattr(doctor, "chunk_kda", lambda q, k, v, *_, **__: (v, None))
+    assert main(["doctor"]) == 1
+    assert re.search("KDA on the CPU +FAILED", capsys.readouterr().out)

@@ -1,0 +1,75 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+import safetensors
+import safetensors.torch
+import torch
+
+from tercet.model import LanguageModel, load, save
+
+# Written by the first release, with the logits that it computed. Every later release must read it: never rewrite it.
+VERSION_1 = Path(__file__).parent / "version_1"
+
+
+def test_a_version_1_checkpoint_gives_the_logits_that_it_always_gave():
+    expected = json.loads((VERSION_1 / "logits.json").read_text())
+    logits = load(VERSION_1)(torch.tensor([expected["tokens"]]))[0, -1]
+    torch.testing.assert_close(logits, torch.tensor(expected["last_logits"]), rtol=0, atol=1e-4)
+
+
+def test_round_trip(tmp_path):
+    model = LanguageModel(load(VERSION_1).config)
+    path = save(model, tmp_path / "new" / "folder")
+    for loaded in (load(path), load(str(path.parent))):
+        assert loaded.config == model.config
+        torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+        assert all(parameter.requires_grad for parameter in loaded.parameters())
+
+
+def test_saving_replaces_nothing_unasked_and_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
+    model = load(VERSION_1)
+    path = save(model, tmp_path)
+    before = path.read_bytes()
+    other = LanguageModel(model.config)
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        save(other, tmp_path)
+
+    def disk_full(_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(os, "fsync", disk_full)
+    with pytest.raises(OSError, match="No space"):
+        save(other, tmp_path, overwrite=True)
+    assert list(tmp_path.iterdir()) == [path]
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("version", "settings", "message"),
+    [
+        (None, {}, "not a Tercet checkpoint"),
+        ("2", {}, "version 2.*upgrade"),
+        ("1", {"experts": 8}, r"lacks \(experts\)"),
+        ("1", {"width": 12}, "size mismatch"),
+        ("1", {"width": "wide"}, "width must be"),
+        ("1", {"layers": 10**9}, "too few"),
+    ],
+)
+def test_a_file_that_cannot_be_used_says_why(tmp_path, version, settings, message):
+    source = VERSION_1 / "model.safetensors"
+    with safetensors.safe_open(source, "pt") as reader:
+        config = json.loads(reader.metadata()["tercet.config"]) | settings
+    metadata = {"tercet.version": version, "tercet.config": json.dumps(config)} if version else None
+    safetensors.torch.save_file(safetensors.torch.load_file(source), tmp_path / source.name, metadata)
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path)
+
+
+def test_a_missing_or_cut_file_is_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match="no checkpoint"):
+        load(tmp_path)
+    (tmp_path / "model.safetensors").write_bytes((VERSION_1 / "model.safetensors").read_bytes()[:-10])
+    with pytest.raises(ValueError, match=r"cannot load .*model\.safetensors"):
+        load(tmp_path)

@@ -1,0 +1,88 @@
+import json
+import random
+
+import pytest
+
+from tercet.train import documents
+
+TEXTS = ["Grüße, 世界\nsecond line\n", "one\u2028line 🙂"]
+JSONL = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
+
+
+def read(path):
+    reports = []
+    return list(documents.read_documents(path, reports.append)), reports
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize(("name", "content", "expected"), [("a.txt", TEXTS[0], TEXTS[:1]), ("a.jsonl", JSONL, TEXTS)])
+def test_byte_order_marks_and_newlines_make_no_difference(tmp_path, newline, encoding, name, content, expected):
+    (tmp_path / name).write_bytes(("\ufeff" + content.replace("\n", newline)).encode(encoding))
+    assert read(tmp_path / name) == (expected, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("A.JSONL", JSONL),
+        ("a.json", JSONL),
+        ("a.jsonl.txt", "\n" + JSONL),
+        ("a.jsonl", "\n  \n" + JSONL.replace("}\n", "}  \n\n")),
+        ("a.jsonl", JSONL.rstrip("\n")),
+        ("a.jsonl", JSONL.replace('"text"', '"Text"')),
+        ("a.jsonl", JSONL.replace("{", "\ufeff{")),
+        ("a.jsonl", JSONL.replace("\\n", "\\r\\n")),
+    ],
+)
+def test_jsonl_as_people_save_it(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content.encode())
+    assert read(tmp_path / name) == (TEXTS, [])
+
+
+def test_any_text_survives_jsonl(tmp_path):
+    draw = random.Random(0)
+    alphabet = 'ab "\\{}\n\t\0\x0b\x1c\x85\u2028\u2029\ufeffé世🙂'
+    texts = ["".join(draw.choices(alphabet, k=draw.randrange(30))) for _ in range(300)]
+    lines = [json.dumps({"text": text}, ensure_ascii=draw.random() < 0.5) for text in texts]
+    (tmp_path / "a.jsonl").write_bytes("\n".join(lines).encode())
+    assert read(tmp_path / "a.jsonl") == (texts, [])
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b'{"text": "cut', "line 3: Unterminated string"),
+        (b'{"body": "x"}', r'line 3: expected one "text" field, but the fields are \["body"\]'),
+        (b'{"Text": "x", "TEXT": "y"}', 'line 3: expected one "text" field'),
+        (b'{"text": null}', 'line 3: "text" must be a string, not null'),
+        (b'[{"text": "x"}]', "line 3: each line must be one JSON object"),
+        pytest.param(b"[" * 1_000_000, "line 3: the JSON is nested too deeply", id="deep"),
+        (b'{"text": "caf\xe9"}', r"not UTF-8 \(byte 0xe9 in line 3\)"),
+        (b"\x1f\x8b\x08\x00", "not plain text"),
+    ],
+)
+def test_a_bad_line_is_named(tmp_path, line, message):
+    (tmp_path / "a.jsonl").write_bytes(b'{"text": "fine"}\n\n' + line)
+    with pytest.raises(ValueError, match=rf"a\.jsonl.*{message}"):
+        read(tmp_path / "a.jsonl")
+
+
+def test_a_folder_is_read_in_order_and_says_what_it_leaves_out(tmp_path):
+    files = {"b.md": b"b", "a.jsonl": JSONL.encode(), "sub/c": b"c", ".git/x": b"x", ".x": b"x", "d.png": b"\x89P\0"}
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+    (tmp_path / "sub" / "cycle").symlink_to(tmp_path)
+    texts, reports = read(tmp_path)
+    assert texts == [*TEXTS, "b", "c"]
+    assert len(reports) == 1
+    assert "d.png is not plain text" in reports[0]
+
+
+def test_too_much_text_is_refused_before_it_is_read(tmp_path):
+    with (tmp_path / "huge.txt").open("wb") as file:
+        file.truncate(documents.MAX_BYTES + 1)
+    for path in (tmp_path, tmp_path / "huge.txt"):
+        with pytest.raises(ValueError, match="limit of 1,024 MiB"):
+            read(path)
