@@ -42,9 +42,14 @@ function(tercet_find_cuda_obstacle result)
   set(${result} "" PARENT_SCOPE)
 endfunction()
 
+function(tercet_report_cpu_only level reason)
+  message(${level} "Tercet: building for the CPU only, because ${reason}")
+  file(WRITE "${PROJECT_BINARY_DIR}/why_no_cuda.txt" "${reason}") # for ./test's list of what it skipped
+endfunction()
+
 set(TERCET_HAS_CUDA OFF)
 if(NOT TERCET_CUDA)
-  message(STATUS "Tercet: building for the CPU only, because TERCET_CUDA is ${TERCET_CUDA}")
+  tercet_report_cpu_only(STATUS "TERCET_CUDA is ${TERCET_CUDA}")
   return()
 endif()
 
@@ -59,7 +64,7 @@ if(obstacle)
   if(NOT cuda_choice STREQUAL "AUTO")
     message(FATAL_ERROR "TERCET_CUDA is ${TERCET_CUDA}, but ${obstacle}")
   endif()
-  message(WARNING "Tercet: building for the CPU only, because ${obstacle}")
+  tercet_report_cpu_only(WARNING "${obstacle}")
   return()
 endif()
 
