@@ -1,0 +1,116 @@
+#pragma once
+
+#include <cstdint>
+#include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/copy_sm90.hpp>
+#include <cute/arch/mma_sm80.hpp>
+
+#include "cuda/ptx/elements.cuh"
+
+// Warp-wide operations on tensor-core fragments.
+//
+// Of an 8 x 8 block, lane l holds row l / 4 and columns 2 (l % 4) and the next. A 16 x 16 tile is four blocks in the
+// order top left, bottom left, top right, bottom right: four registers of pairs, or eight floats. Operand A and the
+// accumulator are laid out alike, so one product's result is the next one's operand without leaving the registers.
+
+namespace tercet::kda::cuda {
+
+constexpr int kWarpSize = 32;
+constexpr uint32_t kAllLanes = 0xffffffffU;
+
+using PackedTile = uint32_t[4];
+using FloatTile = float[8];
+
+__device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpSize; }
+
+/// For the body of a long loop: the compiler cannot hoist what depends on this, and then spill it.
+__device__ __forceinline__ int unhoistable_lane_index() {
+  int lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  __builtin_assume(lane >= 0 && lane < kWarpSize);
+  return lane;
+}
+
+/// The shuffle tells the compiler that every lane has the same value.
+__device__ __forceinline__ int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
+
+/// Which of a lane's four columns element `i` of a FloatTile lies in.
+__device__ constexpr int column_of(int i) { return i % 2 + i / 4 * 2; }
+
+/// Where to keep a per-column number so that each lane finds its four columns' numbers in one 16-byte load.
+__device__ constexpr int fragment_order(int column) {
+  return column / 16 * 16 + column % 8 / 2 * 4 + column % 16 / 8 * 2 + column % 2;
+}
+
+__device__ __forceinline__ void load_columns(const float* in_fragment_order, float (&columns)[4]) {
+  const float4 four = reinterpret_cast<const float4*>(in_fragment_order)[lane_index() % 4];
+  columns[0] = four.x, columns[1] = four.y, columns[2] = four.z, columns[3] = four.w;
+}
+
+/// Lane l gives the address of row l % 8 of block l / 8.
+template <bool kTranspose = false>
+__device__ __forceinline__ void load_blocks(const void* row, PackedTile& tile) {
+  using Copy = std::conditional_t<kTranspose, cute::SM75_U16x8_LDSM_T, cute::SM75_U32x4_LDSM_N>;
+  Copy::copy(*static_cast<const cute::uint128_t*>(row), tile[0], tile[1], tile[2], tile[3]);
+}
+
+template <bool kTranspose = false>
+__device__ __forceinline__ void store_blocks(void* row, const PackedTile& tile) {
+  using Copy = std::conditional_t<kTranspose, cute::SM90_U16x8_STSM_T, cute::SM90_U32x4_STSM_N>;
+  Copy::copy(tile[0], tile[1], tile[2], tile[3], *static_cast<cute::uint128_t*>(row));
+}
+
+__device__ __forceinline__ uint32_t transpose_block(uint32_t block) {
+  uint32_t transposed;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(transposed) : "r"(block));
+  return transposed;
+}
+
+/// sums (16 x 8, four floats) += a (16 x 16) b^T, where b (8 x 16) is the blocks `b_left` and `b_right`.
+template <class T>
+__device__ __forceinline__ void mma(float* sums, const PackedTile& a, uint32_t b_left, uint32_t b_right) {
+  using Mma = std::conditional_t<kIsHalf<T>, cute::SM80_16x8x16_F32F16F16F32_TN, cute::SM80_16x8x16_F32BF16BF16F32_TN>;
+  Mma::fma(sums[0], sums[1], sums[2], sums[3], a[0], a[1], a[2], a[3], b_left, b_right, sums[0], sums[1], sums[2],
+           sums[3]);
+}
+
+/// The same over 8 columns: a (16 x 8) is the blocks `a_top` and `a_bottom`.
+template <class T>
+__device__ __forceinline__ void mma_narrow(float* sums, uint32_t a_top, uint32_t a_bottom, uint32_t b) {
+  using Mma = std::conditional_t<kIsHalf<T>, cute::SM80_16x8x8_F32F16F16F32_TN, cute::SM80_16x8x8_F32BF16BF16F32_TN>;
+  Mma::fma(sums[0], sums[1], sums[2], sums[3], a_top, a_bottom, b, sums[0], sums[1], sums[2], sums[3]);
+}
+
+/// Gives each lane the diagonal element of its row, from the two floats that it holds of an 8 x 8 block.
+__device__ __forceinline__ float row_diagonal(const float* block) {
+  const int row = lane_index() / 4;
+  return __shfl_sync(kAllLanes, row % 2 == 0 ? block[0] : block[1], 4 * row + row / 2);
+}
+
+/// Sums kCount values over the kCount lanes that are kFirstBit apart, with kCount - 1 shuffles. Each of those lanes
+/// gets one of the sums: the i-th lane that of values[i].
+template <int kFirstBit, int kCount>
+__device__ __forceinline__ float scatter_sums(const float (&values)[kCount]) {
+  if constexpr (kCount == 1) {
+    return values[0];
+  } else {
+    const bool odd = (lane_index() & kFirstBit) != 0;
+    float kept[kCount / 2];
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) {
+      kept[i] = (odd ? values[2 * i + 1] : values[2 * i]) +
+                __shfl_xor_sync(kAllLanes, odd ? values[2 * i] : values[2 * i + 1], kFirstBit);
+    }
+    return scatter_sums<2 * kFirstBit>(kept);
+  }
+}
+
+/// Sums over each aligned group of kLanes lanes, all of which get the result.
+template <int kLanes>
+__device__ __forceinline__ float sum_over_lanes(float value) {
+#pragma unroll
+  for (int bit = 1; bit < kLanes; bit *= 2) value += __shfl_xor_sync(kAllLanes, value, bit);
+  return value;
+}
+
+}  // namespace tercet::kda::cuda

@@ -1,0 +1,256 @@
+#pragma once
+
+#include "cuda/checkpoint.cuh"
+#include "cuda/ptx/warp.cuh"
+#include "cuda/ptx/warpgroup.cuh"
+#include "cuda/scan/ring.cuh"
+#include "cuda/segment.cuh"
+
+// The sequential part of the scan. The state stays in float32 wgmma accumulators, transposed: a warp holds 16 values
+// by all K keys. Every tile here is 16 values by 16 tokens. The algebra is in docs/kda-kernels.md.
+
+namespace tercet::kda::cuda {
+
+template <class T, int kKeySize, Pass kPass>
+class StateScan {
+ public:
+  __device__ StateScan(const ScanParams& params, ScanStorage<kKeySize>& storage, const Segment& segment, int head,
+                       int warp)
+      : params_(params), storage_(storage), segment_(segment), head_(head), warp_(warp) {}
+
+  __device__ __forceinline__ void run() {
+    load_first_state();
+    RingCursor<kKeySize> ring(storage_, params_.operands.g.dtype, 0);
+    const bool keeps_intermediates = kPass == Pass::forward && params_.intermediate_states.data != nullptr;
+    const int interval = keeps_intermediates ? params_.chunks_per_intermediate : segment_.chunks();
+    int64_t intermediate = keeps_intermediates ? count_earlier_intermediates() : 0;
+    for (int step = 0; step < segment_.chunks(); step += interval) {
+      if (keeps_intermediates) store_intermediate(intermediate++);
+      walk(ring, step, min(step + interval, segment_.chunks()));
+    }
+    if (params_.last_state.data != nullptr) {
+      visit_state<float>(params_.last_state, segment_.sequence, [](float* stored, float held) { *stored = held; });
+    }
+  }
+
+ private:
+  using Reads = SharedOperand<T, 2 * kChunk, kKeySize>;
+  using Writes = SharedOperand<T, kChunk, kKeySize>;
+  using Rounded = uint32_t[kKeySize / 4];
+
+  /// Where keys repeat, gradients are small differences of large terms. The backward passes are bound by memory, so
+  /// they spend a second product on the rounding error of each operand that matters there.
+  static constexpr bool kDoublesPrecision = kPass != Pass::forward;
+
+  __device__ __forceinline__ void walk(RingCursor<kKeySize>& ring, int first_step, int end_step) {
+    T* const results =
+        row_of<T>(params_.result, segment_.batch, segment_.start + lane_ / 2, head_) + 16 * warp_ + lane_ % 2 * 8;
+#pragma unroll 1
+    for (int step = first_step; step < end_step; ++step, ring.advance(1)) {
+      const int chunk = segment_.chunk_at<kPass>(step);
+      Rounded rounded;
+      pack<T>(state_, rounded);
+      if constexpr (kPass != Pass::forward) store_checkpoint(chunk, rounded);
+
+      ring.wait_until_prepared();
+      finish_products(state_);  // none is in flight, but unless told so here ptxas serialises the step
+      FloatTile result;
+      if constexpr (kPass == Pass::reverse) {
+        start_reverse_step(ring.slot(), rounded, result);
+      } else {
+        start_forward_step(ring.slot(), rounded, result);
+      }
+      store_result(result, results + chunk * kChunk * params_.result.token_stride, segment_.tokens_in(chunk));
+      finish_products(state_);
+      ring.release();
+    }
+  }
+
+  /// Gives o, or for a checkpoint the residuals, and leaves the state's update in flight.
+  __device__ __forceinline__ void start_forward_step(Slot<kKeySize>& slot, Rounded& rounded, FloatTile& result) {
+    // What the state holds for each key and, in the second half, for each query.
+    constexpr int kColumns = kPass == Pass::forward ? 2 * kChunk : kChunk;
+    float recalled[kColumns / 2]{};
+    start_products([&] { Reads(slot.reads).template contract_channels<kColumns>(rounded, recalled, false); }, rounded,
+                   recalled);
+    decay_state(slot);
+    PackedTile packed;
+    FloatTile residual;
+    float key_factor[4];
+    load_values(slot, packed);
+    unpack<T>(packed, residual);
+    load_columns(slot.key_factor, key_factor);
+    finish_products(recalled);
+
+    // What each token's value adds to the state, and to the earlier tokens of the chunk.
+#pragma unroll
+    for (int i = 0; i < 8; ++i) residual[i] -= key_factor[column_of(i)] * recalled[i];
+    solve(slot, residual);
+
+    FloatTile written;
+    PackedTile remainder;
+    scale_columns(slot.write_factor, residual, written);
+    pack<T>(written, packed);
+    if constexpr (kPass == Pass::forward) {
+      start_products([&] { Writes(slot.writes).contract_tokens(packed, state_); }, packed, state_);
+      scale_columns(slot.query_factor, recalled + 8, result);
+      PackedTile scores;
+      load_triangle<false>(slot.scores, scores);
+      add_triangular(result, packed, scores);
+    } else {
+      pack_remainder<T>(written, packed, remainder);
+      const auto issue = [&] {
+        Writes(slot.writes).contract_tokens(packed, state_);
+        Writes(slot.writes).contract_tokens(remainder, state_);
+      };
+      start_products(issue, packed, remainder, state_);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) result[i] = residual[i];
+    }
+  }
+
+  /// The transpose of a forward step. Gives the gradient of v, short of its factor beta.
+  __device__ __forceinline__ void start_reverse_step(Slot<kKeySize>& slot, Rounded& rounded, FloatTile& result) {
+    const auto recall = [&](bool accumulate) {
+      Writes(slot.writes).template contract_channels<kChunk>(rounded, result, accumulate);
+    };
+    start_products([&] { recall(false); }, rounded);
+    finish_products(result);
+    pack_remainder<T>(state_, rounded, rounded);
+    start_products([&] { recall(true); }, rounded, result);
+    decay_state(slot);
+    PackedTile d_o, scores;
+    load_values(slot, d_o);
+    load_triangle<true>(slot.scores, scores);
+    finish_products(result);
+
+    add_triangular(result, d_o, scores);
+    scale_columns(slot.key_factor, result, result);
+    solve(slot, result);
+
+    FloatTile scaled;
+    PackedTile through_keys, through_queries;
+    scale_columns(slot.write_factor, result, scaled);
+#pragma unroll
+    for (float& element : scaled) element = -element;
+    pack<T>(scaled, through_keys);
+    unpack<T>(d_o, scaled);
+    scale_columns(slot.query_factor, scaled, scaled);
+    pack<T>(scaled, through_queries);
+    const auto issue = [&] {
+      Reads(slot.reads).contract_tokens(through_keys, state_);
+      Reads(slot.reads).contract_tokens(through_queries, state_, kChunk);
+    };
+    start_products(issue, through_keys, through_queries, state_);
+  }
+
+  __device__ __forceinline__ void decay_state(const Slot<kKeySize>& slot) {
+#pragma unroll
+    for (int step = 0; step < kKeySize / 16; ++step) {
+      scale_columns(slot.decay + 16 * step, state_ + 8 * step, state_ + 8 * step);
+    }
+  }
+
+  static __device__ __forceinline__ void scale_columns(const float* factors, const float* tile, float* scaled) {
+    float columns[4];
+    load_columns(factors, columns);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) scaled[i] = tile[i] * columns[column_of(i)];
+  }
+
+  __device__ __forceinline__ void load_values(Slot<kKeySize>& slot, PackedTile& tile) const {
+    load_blocks<true>(slot.values[warp_ / 4].piece(lane_ % 8 + lane_ / 16 * 8, warp_ % 4 * 2 + lane_ / 8 % 2), tile);
+  }
+
+  template <bool kTranspose>
+  __device__ __forceinline__ void load_triangle(const Triangle& triangle, PackedTile& blocks) const {
+    load_blocks<kTranspose>(&triangle.rows[lane_ % 24], blocks);
+  }
+
+  /// Mixes each token's column into the later ones, or in reverse into the earlier ones.
+  static __device__ __forceinline__ void add_triangular(FloatTile& sums, const PackedTile& tile,
+                                                        const PackedTile& triangle) {
+    mma<T>(sums, tile, triangle[0], kPass == Pass::reverse ? triangle[1] : 0);
+    mma<T>(sums + 4, tile, kPass == Pass::reverse ? 0 : triangle[1], triangle[2]);
+  }
+
+  /// Multiplies by the triangular inverse. Its unit diagonal is the accumulator, which is never rounded.
+  __device__ __forceinline__ void solve(const Slot<kKeySize>& slot, FloatTile& tile) const {
+    PackedTile rounded, remainder, inverse;
+    load_triangle<kPass != Pass::reverse>(slot.inverse[0], inverse);
+    pack<T>(tile, rounded);
+    if constexpr (kDoublesPrecision) pack_remainder<T>(tile, rounded, remainder);
+    add_triangular(tile, rounded, inverse);
+    if constexpr (kDoublesPrecision) {
+      add_triangular(tile, remainder, inverse);
+      load_triangle<kPass != Pass::reverse>(slot.inverse[1], inverse);
+      add_triangular(tile, rounded, inverse);
+    }
+  }
+
+  /// Transposes through shared memory, so that each pair of lanes writes one token's 32-byte sector.
+  __device__ __forceinline__ void store_result(const FloatTile& tile, T* destination, int tokens) const {
+    uint4* const rows = storage_.result_rows[warp_];
+    const auto swizzled = [](int row) { return row ^ (row & 8) / 2; };
+    PackedTile packed;
+    pack<T>(tile, packed);
+    store_blocks<true>(rows + swizzled(lane_), packed);
+    __syncwarp();
+    const int token = lane_ / 2;
+    const uint4 row = rows[swizzled(token % 8 + lane_ % 2 * 8 + token / 8 * 16)];
+    if (token < tokens) *reinterpret_cast<uint4*>(destination) = row;
+  }
+
+  __device__ __forceinline__ void store_checkpoint(int chunk, const Rounded& rounded) const {
+    uint4* const tiles = checkpoint_of<kKeySize>(static_cast<uint4*>(params_.checkpoints), params_.operands,
+                                                 segment_.first_chunk_slot + chunk, head_);
+#pragma unroll
+    for (int step = 0; step < kKeySize / 16; ++step) {
+      __stcs(tiles + checkpoint_tile<kKeySize>(warp_, step) + lane_,
+             uint4{rounded[4 * step], rounded[4 * step + 1], rounded[4 * step + 2], rounded[4 * step + 3]});
+    }
+  }
+
+  /// Calls visit(address in the tensor, element in the registers) for this thread's part of the state.
+  template <class Stored, class Visit>
+  __device__ __forceinline__ void visit_state(const StateTensor& tensor, int64_t slot, Visit visit) {
+    Stored* block = state_of<Stored>(tensor, slot, head_) + (16 * warp_ + lane_ / 4) * tensor.value_stride +
+                    lane_ % 4 * 2 * tensor.key_stride;
+#pragma unroll
+    for (int i = 0; i < kKeySize / 2; ++i) {
+      visit(block + i % 2 * tensor.key_stride + i % 4 / 2 * 8 * tensor.value_stride, state_[i]);
+      if (i % 4 == 3) block += 8 * tensor.key_stride;
+    }
+  }
+
+  __device__ __forceinline__ void load_first_state() {
+    if (params_.first_state.data == nullptr) return;
+    visit_state<float>(params_.first_state, segment_.sequence, [](float* stored, float& held) { held = *stored; });
+  }
+
+  __device__ uint32_t count_earlier_intermediates() const {
+    const int interval = params_.chunks_per_intermediate;
+    uint32_t count = 0;
+#pragma unroll 1
+    for (int sequence = lane_; sequence < segment_.sequence; sequence += kWarpSize) {
+      count += (segment_of_sequence(params_.operands, sequence).chunks() + interval - 1) / interval;
+    }
+    return __reduce_add_sync(kAllLanes, count);
+  }
+
+  __device__ __forceinline__ void store_intermediate(int64_t index) {
+    if (index >= params_.intermediate_capacity) return;
+    visit_state<uint16_t>(params_.intermediate_states, index,
+                          [](uint16_t* stored, float held) { *stored = pack<T>(held, 0); });
+  }
+
+  const ScanParams& params_;
+  ScanStorage<kKeySize>& storage_;
+  const Segment& segment_;
+  const int head_;
+  const int warp_;
+  const int lane_ = lane_index();
+  float state_[kKeySize / 2]{};
+};
+
+}  // namespace tercet::kda::cuda
