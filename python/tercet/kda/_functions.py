@@ -84,7 +84,7 @@ def chunk_kda(
         return _operators.forward(inputs, options)[:2]
 
     chunks = _count_chunks(q, cu_seqlens, cu_seqlens_cpu, chunk_size, use_graph)
-    options = Options(*options[:-2], chunk_size, q.shape[0] * chunks)  # type: ignore[call-arg]
+    options = Options(*options[:-2], chunk_size, q.shape[0] * chunks)
     o, final_state, states = _operators.forward(inputs, options)
     assert states is not None
     return o, final_state, states.unflatten(0, (q.shape[0], chunks))

@@ -55,13 +55,18 @@ def _advance_by_chunk(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, 
     return o, decay[:, :, -1:].mT * state + decayed_keys[:, :, -1].mT @ u
 
 
+def _sigmoid(x: Tensor) -> Tensor:
+    """The derivative of torch.sigmoid is s (1 - s), which loses its digits as s nears 1."""
+    return functional.logsigmoid(x).exp()
+
+
 def _log_decay(g: Tensor, a_log: Tensor | None, dt_bias: Tensor | None, lower_bound: float | None) -> Tensor:
     rate = 1.0 if a_log is None else a_log.to(g.dtype).exp().reshape(-1, 1)
     if dt_bias is not None:
         g = g + dt_bias.to(g.dtype).reshape(g.shape[2:])
     if lower_bound is None:
         return -rate * functional.softplus(g, threshold=40)
-    return lower_bound * torch.sigmoid(rate * g)
+    return lower_bound * _sigmoid(rate * g)
 
 
 def _run(
@@ -102,7 +107,7 @@ def _run(
         if use_gate_in_kernel:
             g = _log_decay(g, A_log, dt_bias, lower_bound)
         if use_beta_sigmoid_in_kernel:
-            beta = beta.sigmoid() * (2 if allow_neg_eigval else 1)
+            beta = _sigmoid(beta) * (2 if allow_neg_eigval else 1)
 
         # Packed sequences become a batch, padded with zeros: such a token neither decays nor writes.
         if cu_seqlens is not None:
