@@ -58,9 +58,9 @@ def main() -> int:
     differences = [abs(a - b) / b for a, b in zip(ours, expected, strict=True)]
     mean = statistics.mean(differences)
     match = mean <= MATCHING_MEAN_DIFFERENCE
-    print(f"difference at a step: mean {mean:.4%}, largest {max(differences):.4%}")
+    print(f"relative difference at a step: mean {mean:.1e}, largest {max(differences):.1e}")
     print(
-        f"the curves {'match' if match else 'DO NOT match'} (the limit of the mean is {MATCHING_MEAN_DIFFERENCE:.0%})"
+        f"the curves {'match' if match else 'DO NOT match'} (the limit of the mean is {MATCHING_MEAN_DIFFERENCE:.0e})"
     )
     plot_losses(arguments.plot, device_name(device), {"Tercet's kernels": ours, "float32 reference": expected}, {})
     print(f"wrote {arguments.plot}")

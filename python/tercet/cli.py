@@ -1,6 +1,7 @@
 """The `tercet` command. Each subcommand imports its own code, so that `--help` does not wait for PyTorch."""
 
 import argparse
+import io
 import math
 import os
 import signal
@@ -15,6 +16,8 @@ DEFAULT_STEPS = 500
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a sample may hold characters that the locale lacks
     try:
         status: int = arguments.run(arguments)
     except KeyboardInterrupt:

@@ -34,7 +34,7 @@ class ShortConvolution(nn.Module):
         # As a channels-last image one row high, neither side needs a transposing copy, as conv1d's would.
         image = window.unsqueeze(1).permute(0, 3, 1, 2)
         y = functional.conv2d(image, self.weight[:, None, None], groups=channels).permute(0, 2, 3, 1).squeeze(1)
-        return functional.silu(y), window[:, x.shape[1] :].clone()
+        return functional.silu(y.contiguous()), window[:, x.shape[1] :].clone()
 
 
 class DeltaAttention(nn.Module):

@@ -28,7 +28,7 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         a, b = self.gate(x), self.up(x)
-        y: Tensor = self.output(torch.tanh(a / 4) * a.sigmoid() * torch.tanh(b / 25))
+        y: Tensor = self.output(torch.tanh(a * (1 / 4)) * a.sigmoid() * torch.tanh(b * (1 / 25)))
         return y * (4 * 25)
 
 

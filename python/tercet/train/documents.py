@@ -90,7 +90,8 @@ def _read_file(path: Path, jsonl: bool) -> Iterator[str]:
 
 def _decode(path: Path, data: bytearray) -> str:
     encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in data:
+    # Exports can leave a stray zero in text; binary files and unmarked UTF-16 are full of them.
+    if encoding == "utf-8" and data.count(0) > max(1, len(data) // 1000):
         raise NotTextError(f"{path} is not plain text (it has zero bytes); unpack it, or save it as UTF-8")
     try:
         return data.decode(encoding).removeprefix("\ufeff")

@@ -15,7 +15,7 @@ from tercet.train.placement import precision
 
 BATCH = 8
 CONTEXT = 128
-PEAK_LEARNING_RATE = 6e-3
+PEAK_LEARNING_RATE = 4e-3
 HELD_OUT_WINDOWS = 512
 
 

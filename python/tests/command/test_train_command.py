@@ -1,3 +1,4 @@
+import io
 import json
 import math
 import os
@@ -11,7 +12,7 @@ import torch
 
 from tercet import machine
 from tercet.cli import main
-from tercet.model import load
+from tercet.model import load, save
 from tercet.train import loop
 
 SENTENCE = "the quick brown fox jumps over the lazy dog. "
@@ -75,6 +76,15 @@ def test_an_earlier_run_is_left_alone(tmp_path, text, capsys, name):
     assert main(["train", "--data", text, "--out", str(tmp_path)]) == 1
     assert "holds an earlier run" in capsys.readouterr().err
     assert (tmp_path / name).read_text() == "earlier"
+
+
+@pytest.mark.parametrize(("prompt", "start"), [("café", b"caf?"), ("bad \udce9", b"bad ?"), ("", b"")])
+def test_any_prompt_prints_in_an_ascii_locale(tmp_path, monkeypatch, prompt, start):
+    save(loop.new_model(0, torch.device("cpu")), tmp_path)
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert main(["generate", str(tmp_path), prompt, "--max-tokens", "20", "--seed", "0"]) == 0
+    assert sys.stdout.buffer.getvalue().startswith(start)
+    assert len(sys.stdout.buffer.getvalue()) > len(start) + 1
 
 
 def test_bad_data_leaves_no_folder_behind(tmp_path, capsys):

@@ -60,8 +60,7 @@ def test_gradients_agree_with_the_reference_operator(device, limit):
     expected = gradients()
     assert relative_error(*(torch.cat([g.flatten() for g in side]) for side in (ours, expected))) < limit
     for (name, _), actual, wanted in zip(model.named_parameters(), ours, expected, strict=True):
-        # A_log's two numbers are each a sum of ten thousand terms that mostly cancel.
-        assert relative_error(actual, wanted) < limit * (10 if name.endswith("A_log") else 2), name
+        assert relative_error(actual, wanted) < 2 * limit, name
 
 
 @torch.no_grad()

@@ -40,6 +40,11 @@ def test_jsonl_as_people_save_it(tmp_path, name, content):
     assert read(tmp_path / name) == (TEXTS, [])
 
 
+def test_a_stray_zero_does_not_make_text_binary(tmp_path):
+    (tmp_path / "a.txt").write_text("name\0\n")
+    assert read(tmp_path / "a.txt") == (["name\0\n"], [])
+
+
 def test_any_text_survives_jsonl(tmp_path):
     draw = random.Random(0)
     alphabet = 'ab "\\{}\n\t\0\x0b\x1c\x85\u2028\u2029\ufeffé世🙂'
@@ -59,7 +64,7 @@ def test_any_text_survives_jsonl(tmp_path):
         (b'[{"text": "x"}]', "line 3: each line must be one JSON object"),
         pytest.param(b"[" * 1_000_000, "line 3: the JSON is nested too deeply", id="deep"),
         (b'{"text": "caf\xe9"}', r"not UTF-8 \(byte 0xe9 in line 3\)"),
-        (b"\x1f\x8b\x08\x00", "not plain text"),
+        (b"\x1f\x8b\x08\x00\x00", "not plain text"),
     ],
 )
 def test_a_bad_line_is_named(tmp_path, line, message):
@@ -69,7 +74,7 @@ def test_a_bad_line_is_named(tmp_path, line, message):
 
 
 def test_a_folder_is_read_in_order_and_says_what_it_leaves_out(tmp_path):
-    files = {"b.md": b"b", "a.jsonl": JSONL.encode(), "sub/c": b"c", ".git/x": b"x", ".x": b"x", "d.png": b"\x89P\0"}
+    files = {"b.md": b"b", "a.jsonl": JSONL.encode(), "sub/c": b"c", ".git/x": b"x", ".x": b"x", "d.png": b"\0P\0"}
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(content)
