@@ -115,7 +115,7 @@ def _check_shapes(inputs: Inputs, state_v_first: bool, recurrent: bool) -> None:
 
 
 def _check_support(inputs: Inputs) -> None:
-    q, k, v = inputs[:3]
+    q, k, v = inputs.q, inputs.k, inputs.v
     dtype, key_size, value_size = q.dtype, q.shape[3], v.shape[3]
     if k.dtype != dtype or v.dtype != dtype:
         name, other = ("k", k.dtype) if k.dtype != dtype else ("v", v.dtype)

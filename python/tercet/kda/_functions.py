@@ -62,15 +62,6 @@ def chunk_kda(
         raise ValueError(
             "return_intermediate_states needs torch.no_grad() or torch.inference_mode(), and disable_recompute=False"
         )
-    options = Options(
-        None if scale is None else float(scale),
-        *_gate_form(use_gate_in_kernel, lower_bound),
-        _beta_form(use_beta_sigmoid_in_kernel, allow_neg_eigval),
-        bool(use_qk_l2norm_in_kernel),
-        bool(state_v_first),
-        False,
-        bool(output_final_state),
-    )
     if not use_gate_in_kernel:
         A_log = dt_bias = None
     inputs = Inputs(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens)
@@ -80,14 +71,20 @@ def chunk_kda(
             _checks.check_host_copy(cu_seqlens_cpu, cu_seqlens, q)
         if use_graph and max_num_seqs is not None and max_num_seqs != cu_seqlens.shape[0] - 1:
             raise ValueError(f"max_num_seqs is {max_num_seqs}, but cu_seqlens has {cu_seqlens.shape[0] - 1} sequences")
-    if not return_intermediate_states:
-        return _operators.forward(inputs, options)[:2]
-
-    chunks = _count_chunks(q, cu_seqlens, cu_seqlens_cpu, chunk_size, use_graph)
-    options = Options(*options[:-2], chunk_size, q.shape[0] * chunks)
+    chunks = _count_chunks(q, cu_seqlens, cu_seqlens_cpu, chunk_size, use_graph) if return_intermediate_states else 0
+    options = Options(
+        None if scale is None else float(scale),
+        *_gate_form(use_gate_in_kernel, lower_bound),
+        _beta_form(use_beta_sigmoid_in_kernel, allow_neg_eigval),
+        bool(use_qk_l2norm_in_kernel),
+        bool(state_v_first),
+        False,
+        bool(output_final_state),
+        chunk_size,
+        q.shape[0] * chunks if return_intermediate_states else None,
+    )
     o, final_state, states = _operators.forward(inputs, options)
-    assert states is not None
-    return o, final_state, states.unflatten(0, (q.shape[0], chunks))
+    return (o, final_state) if states is None else (o, final_state, states.unflatten(0, (q.shape[0], chunks)))
 
 
 def fused_recurrent_kda(
