@@ -10,6 +10,7 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <utility>
 
 namespace tercet::kda {
 namespace {
@@ -31,11 +32,11 @@ class Argument {
 
   /// `layout` names the dimensions, as in "[B, T, HV]".
   void expect_rank(std::string_view layout, std::size_t rank) const {
-    if (static_cast<std::size_t>(view_->rank) != rank) {
+    if (std::cmp_not_equal(view_->rank, rank)) {
       refuse(name_, "have shape " + std::string(layout), found_shape());
     }
     const auto sizes = shape();
-    if (std::any_of(sizes.begin(), sizes.end(), [](std::int64_t size) { return size < 0; })) {
+    if (std::ranges::any_of(sizes, [](std::int64_t size) { return size < 0; })) {
       refuse(name_, "have no negative size", found_shape());
     }
     if (view_->data == nullptr && !empty()) {
@@ -45,7 +46,7 @@ class Argument {
 
   void expect_shape(std::string_view layout, Shape expected) const {
     const auto sizes = shape();
-    if (!std::equal(sizes.begin(), sizes.end(), expected.begin(), expected.end())) {
+    if (!std::ranges::equal(sizes, expected)) {
       refuse(name_, "have shape " + std::string(layout) + " = " + shape_text({expected.begin(), expected.size()}),
              found_shape());
     }
@@ -91,7 +92,7 @@ class Argument {
 
   [[nodiscard]] bool empty() const {
     const auto sizes = shape();
-    return std::find(sizes.begin(), sizes.end(), 0) != sizes.end();
+    return std::ranges::find(sizes, 0) != sizes.end();
   }
 
   [[nodiscard]] std::string found_shape() const {

@@ -50,7 +50,7 @@ HWY_INLINE void score_rows(const Chunk& chunk, Index keys, Index first_row, Inde
   const bool started = first_row > first_lane;
   for (Index channel = 0; channel < keys; ++channel, carried += kChunkTokens) {
     Vector key = started ? load(carried) : zero();
-    HWY_UNROLL(4)
+    TERCET_UNROLL(4)
     for (Index row = 0; row < kScoreRows; ++row) {
       const Vector own_key = splat(k[row][channel]);
       key = hn::IfThenElse(earlier[row], key * splat(decay[row][channel]), own_key);
@@ -85,10 +85,10 @@ HWY_NOINLINE inline void solve_updates(const Chunk& chunk, Matrix recalled, Inde
   const float* beta = chunk.tokens.beta;
   for (Index at = 0; at < values; at += kLanes) {
     std::array<Vector, kChunkTokens> updates;
-    HWY_UNROLL(16)
+    TERCET_UNROLL(16)
     for (Index token = 0; token < kChunkTokens; ++token) {
       Vector residual = load(residuals[token] + at) - load(recalled[token] + at);
-      HWY_UNROLL(16)
+      TERCET_UNROLL(16)
       for (Index earlier = 0; earlier < token; ++earlier) {
         residual = hn::NegMulAdd(splat(scores[token][earlier]), updates[earlier], residual);
       }
@@ -105,11 +105,11 @@ HWY_NOINLINE inline void add_own_updates(const Chunk& chunk, Matrix outputs, Ind
   const Matrix stored = chunk.updates;
   for (Index at = 0; at < values; at += kLanes) {
     std::array<Vector, kChunkTokens> updates;
-    HWY_UNROLL(16)
+    TERCET_UNROLL(16)
     for (Index token = 0; token < kChunkTokens; ++token) {
       updates[token] = load(stored[token] + at);
       Vector output = load(outputs[token] + at);
-      HWY_UNROLL(16)
+      TERCET_UNROLL(16)
       for (Index earlier = 0; earlier <= token; ++earlier) {
         output = hn::MulAdd(splat(scores[token][earlier]), updates[earlier], output);
       }

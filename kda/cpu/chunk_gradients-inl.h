@@ -26,18 +26,18 @@ HWY_NOINLINE inline void solve_update_gradients(const Chunk& chunk, const ChunkG
   const float* beta = chunk.tokens.beta;
   for (Index at = 0; at < values; at += kLanes) {
     std::array<Vector, kChunkTokens> updates;
-    HWY_UNROLL(16)
+    TERCET_UNROLL(16)
     for (Index token = 0; token < kChunkTokens; ++token) {
       updates[token] = load(stored[token] + at);
     }
-    HWY_UNROLL(16)
+    TERCET_UNROLL(16)
     for (Index token = kChunkTokens - 1; token >= 0; --token) {
       const Vector output = load(outputs[token] + at);
       const Vector update = hn::MulAdd(splat(q_scores[token][token]), output, updates[token]);
       const Vector recall = hn::Neg(update * splat(beta[token]));
       store(update, stored[token] + at);
       store(recall, recalls[token] + at);
-      HWY_UNROLL(16)
+      TERCET_UNROLL(16)
       for (Index earlier = 0; earlier < token; ++earlier) {
         updates[earlier] = hn::MulAdd(splat(q_scores[token][earlier]), output, updates[earlier]);
         updates[earlier] = hn::MulAdd(splat(k_scores[token][earlier]), recall, updates[earlier]);

@@ -25,9 +25,11 @@
 
 namespace tercet::kda::cpu::HWY_NAMESPACE {
 
-inline Kernels kernels() {
-  return {hwy::TargetName(HWY_TARGET), chunk_forward, chunk_backward, recurrent_forward, sum_rows};
-}
+namespace {
+
+Kernels kernels() { return {hwy::TargetName(HWY_TARGET), chunk_forward, chunk_backward, recurrent_forward, sum_rows}; }
+
+}  // namespace
 
 }  // namespace tercet::kda::cpu::HWY_NAMESPACE
 

@@ -46,7 +46,7 @@ HWY_INLINE void multiply_tile(Factor left, Matrix right, Index first_row, Index 
   const float* factors = left.data + (first_row * left.row_stride);
   const float* vectors = right.data + column;
   for (Index step = 0; step < left.depth; ++step, factors += left.depth_stride, vectors += right.pitch) {
-    HWY_UNROLL(8)
+    TERCET_UNROLL(8)
     for (Index row = 0; row < kTileRows; ++row) {
       const Vector factor = splat(factors[row * left.row_stride]);
       for (Index part = 0; part < kWidth; ++part) {
@@ -54,7 +54,7 @@ HWY_INLINE void multiply_tile(Factor left, Matrix right, Index first_row, Index 
       }
     }
   }
-  HWY_UNROLL(8)
+  TERCET_UNROLL(8)
   for (Index row = 0; row < kTileRows; ++row) {
     for (Index part = 0; part < kWidth; ++part) {
       finish(first_row + row, column + (part * kLanes), sums[row][part]);
@@ -98,26 +98,26 @@ HWY_NOINLINE inline void advance(Factor left, Matrix right, Extent extent, State
 /// Transposes a square of kLanes rows, by log2(kLanes) rounds of the inverse perfect shuffle.
 HWY_INLINE void transpose_square(Matrix from, Matrix to) {
   std::array<Vector, kLanes> rows;
-  HWY_UNROLL(16)
+  TERCET_UNROLL(16)
   for (Index row = 0; row < kLanes; ++row) {
     rows[row] = load(from[row]);
   }
 #if HWY_TARGET != HWY_SCALAR
-  HWY_UNROLL(4)
+  TERCET_UNROLL(4)
   for (Index done = 1; done < kLanes; done *= 2) {
     std::array<Vector, kLanes> next;
-    HWY_UNROLL(8)
+    TERCET_UNROLL(8)
     for (Index pair = 0; pair < kLanes / 2; ++pair) {
       next[pair] = hn::ConcatEven(Floats(), rows[(2 * pair) + 1], rows[2 * pair]);
       next[pair + (kLanes / 2)] = hn::ConcatOdd(Floats(), rows[(2 * pair) + 1], rows[2 * pair]);
     }
-    HWY_UNROLL(16)
+    TERCET_UNROLL(16)
     for (Index row = 0; row < kLanes; ++row) {
       rows[row] = next[row];
     }
   }
 #endif
-  HWY_UNROLL(16)
+  TERCET_UNROLL(16)
   for (Index row = 0; row < kLanes; ++row) {
     store(rows[row], to[row]);
   }

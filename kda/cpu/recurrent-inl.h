@@ -37,7 +37,7 @@ HWY_INLINE void step_columns(const Step step, Index keys, Index first) {
   }
   for (Index row = 0; row < keys; ++row) {
     const Vector key = splat(step.k[row] * step.decay[row]);
-    HWY_UNROLL(4)
+    TERCET_UNROLL(4)
     for (Index part = 0; part < kWidth; ++part) {
       updates[part] = hn::MulAdd(key, load(step.from[row] + first + (part * kLanes)), updates[part]);
     }
@@ -50,7 +50,7 @@ HWY_INLINE void step_columns(const Step step, Index keys, Index first) {
     const Vector low = splat(step.split_decay.low[row]);
     const Vector key = splat(step.k[row]);
     const Vector query = splat(step.q[row]);
-    HWY_UNROLL(4)
+    TERCET_UNROLL(4)
     for (Index part = 0; part < kWidth; ++part) {
       const Index at = first + (part * kLanes);
       const Vector state = decay_and_add(load(step.from[row] + at), high, low, key * updates[part]);

@@ -75,6 +75,7 @@ struct Helpers {
   Job* job;
   int count;
 
+  // NOLINTNEXTLINE(misc-no-recursion): the depth is log2(count)
   static void* run(void* opaque) {
     const auto [job, count] = *static_cast<const Helpers*>(opaque);
     if (count == 0) {
@@ -101,8 +102,10 @@ std::atomic<bool>& forked() {
   return flag;
 }
 
+void note_fork() noexcept { forked() = true; }
+
 // Registered on loading, since the runtime's threads may predate our first call.
-const bool kWatchesForks = pthread_atfork(nullptr, nullptr, [] { forked() = true; }) == 0;
+const bool kWatchesForks = pthread_atfork(nullptr, nullptr, note_fork) == 0;
 
 /// The process's OpenMP runtime, if it has one. PyTorch's threads spin for milliseconds after each operator, and would
 /// take the cores from any threads of ours. After a fork they are gone, and GCC's runtime would wait for them for ever.

@@ -12,6 +12,13 @@
 
 #include "cpu/scratch.h"
 
+// Unrolling keeps arrays of vectors in registers. Under a sanitizer it only adds minutes of compile time.
+#if HWY_IS_ASAN
+#define TERCET_UNROLL(count)
+#else
+#define TERCET_UNROLL(count) HWY_UNROLL(count)
+#endif
+
 HWY_BEFORE_NAMESPACE();
 namespace tercet::kda::cpu::HWY_NAMESPACE {
 

@@ -56,7 +56,7 @@ void check_backward(Call& call) {
   for (std::size_t input = 0; input < kInputs; ++input) {
     Values& direction = directions.at(input);
     direction.resize(call.input.at(input).size());
-    std::generate(direction.begin(), direction.end(), [&call] { return call.random() % 2 == 0 ? 1.0 : -1.0; });
+    std::ranges::generate(direction, [&call] { return call.random() % 2 == 0 ? 1.0 : -1.0; });
     expected.at(input) = direction.empty() ? 0 : reference_derivative(call, static_cast<Input>(input), direction);
   }
   on_every_target([&] {

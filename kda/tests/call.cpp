@@ -53,7 +53,7 @@ Case random_case(std::uint64_t seed) {
     for (Index cuts = between(random, 0, 4); cuts > 0; --cuts) {
       spec.cu_seqlens.push_back(coin() ? spec.cu_seqlens.back() : static_cast<double>(between(random, 0, spec.tokens)));
     }
-    std::sort(spec.cu_seqlens.begin(), spec.cu_seqlens.end());
+    std::ranges::sort(spec.cu_seqlens);
   }
   spec.options.scale = coin() ? std::optional(-0.7F) : std::nullopt;
   spec.options.gate = one_of(random, {Gate::precomputed, Gate::softplus, Gate::bounded});

@@ -47,7 +47,7 @@ TEST(Elements, VectorsRoundAsScalarsDo) {
   Values state = call.input[kInitialState].values();
   state[0] = 1 + 0x1p-8;
   state[1] = 1 + (3 * 0x1p-8);
-  state[2] = -kInfinity;
+  state[2] = -std::numeric_limits<double>::infinity();
   call.input[kInitialState].assign(state);
   Tensor expected = call.intermediate_states;
   expected.assign(state);

@@ -68,7 +68,7 @@ class Recurrence {
     Numbers x(tensor.begin() + (row * keys_), tensor.begin() + ((row + 1) * keys_));
     if (spec_.options.normalize_qk) {
       const Number length = std::sqrt(std::inner_product(x.begin(), x.end(), x.begin(), Number(1e-6)));
-      std::transform(x.begin(), x.end(), x.begin(), [length](Number element) { return element / length; });
+      std::ranges::transform(x, x.begin(), [length](Number element) { return element / length; });
     }
     return x;
   }

@@ -44,7 +44,7 @@ Tensor::Tensor(const Shape& shape, DType dtype, Layout layout, Random& random)
     }
   }
   if (!offsets_.empty()) {
-    bytes_.assign((origin_ + *std::max_element(offsets_.begin(), offsets_.end()) + 1) * size_of(dtype), kUnwritten);
+    bytes_.assign((origin_ + *std::ranges::max_element(offsets_) + 1) * size_of(dtype), kUnwritten);
   }
 }
 
@@ -57,7 +57,7 @@ TensorView Tensor::view() const {
 Values Tensor::values() const {
   const cpu::Row memory{view().data, view_.dtype, 1};
   Values values(size());
-  std::transform(offsets_.begin(), offsets_.end(), values.begin(), [&](Index offset) { return memory.get(offset); });
+  std::ranges::transform(offsets_, values.begin(), [&](Index offset) { return memory.get(offset); });
   return values;
 }
 
@@ -81,13 +81,13 @@ bool Tensor::gaps_are_untouched() const {
   for (const Index offset : offsets_) {
     std::fill_n(&gaps[(origin_ + offset) * element], element, kUnwritten);
   }
-  return std::all_of(gaps.begin(), gaps.end(), [](std::byte byte) { return byte == kUnwritten; });
+  return std::ranges::all_of(gaps, [](std::byte byte) { return byte == kUnwritten; });
 }
 
 Values normal_values(std::size_t count, Random& random, double mean, double deviation) {
   std::normal_distribution<double> normal;
   Values values(count);
-  std::generate(values.begin(), values.end(), [&] { return mean + (deviation * normal(random)); });
+  std::ranges::generate(values, [&] { return mean + (deviation * normal(random)); });
   return values;
 }
 
@@ -100,7 +100,7 @@ double relative_error(const Values& found, const Values& expected) {
     return std::numeric_limits<double>::infinity();
   }
   Values difference(found.size());
-  std::transform(found.begin(), found.end(), expected.begin(), difference.begin(), std::minus<>());
+  std::ranges::transform(found, expected, difference.begin(), std::minus<>());
   return norm(difference) / std::max(norm(expected), std::numeric_limits<double>::min());
 }
 

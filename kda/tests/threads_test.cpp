@@ -33,7 +33,7 @@ TEST(Threads, SeveralMayCallAtOnce) {
   const auto run = [] { return Call(busy_case()).all_results(3); };
   const std::vector<Values> expected = run();
   std::array<std::future<std::vector<Values>>, 4> callers;
-  std::generate(callers.begin(), callers.end(), [&run] { return std::async(std::launch::async, run); });
+  std::ranges::generate(callers, [&run] { return std::async(std::launch::async, run); });
   for (auto& caller : callers) {
     EXPECT_TRUE(caller.get() == expected);
   }
