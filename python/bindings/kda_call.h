@@ -123,7 +123,7 @@ class Call {
   }
 
   Arguments& arguments_;
-  DLDevice device_{};
+  DLDevice device_{.device_type = kDLCPU, .device_id = 0};
   bool state_v_first_ = false;
 };
 
