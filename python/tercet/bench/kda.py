@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import os
 import sys
 from collections.abc import Iterator, Sequence
 
@@ -10,11 +11,12 @@ import torch
 
 from tercet import machine
 from tercet.bench import kda_peers, measure
-from tercet.bench.kda_peers import Inputs, Kernel
+from tercet.bench.kda_peers import Implementation, Inputs, Kernel
 
 HEAD_SIZE = 128
 
 _MIXED_LENGTHS = (1300, 547, 2048, 963, 271, 3063)
+_SHORT_LENGTH = 64
 _DECODE_BATCHES = (1, 16, 256)
 _LEAVES = ("q", "k", "v", "g", "beta", "A_log", "dt_bias", "initial_state")
 _LABEL_WIDTH, _CELL_WIDTH = 54, 27
@@ -48,9 +50,8 @@ def run(
     print(" " * _LABEL_WIDTH + f"{'floor':>12}" + "".join(f"{name:>{_CELL_WIDTH}}" for name in implementations))
     failed = False
     for case in cases(device, heads, tokens):
-        kernels = {name: implementation.kernels.get(case.row) for name, implementation in implementations.items()}
-        if case.row in rows and any(kernels.values()):
-            failed |= not _print_row(case, kernels, device, bytes_per_ms)
+        if case.row in rows and any(case.row in each.kernels for each in implementations.values()):
+            failed |= not _print_row(case, implementations, device, bytes_per_ms)
     return int(failed)
 
 
@@ -65,6 +66,8 @@ def cases(device: torch.device, heads: int | None, tokens: int | None) -> Iterat
     for row, title in (("prefill", "prefill"), ("unbounded", "prefill, unbounded gate")):
         for packing, lengths in packings.items():
             yield Case(row, f"{title}, {_heads(heads)}, {packing}", heads, lengths)
+        if on_gpu and row == "prefill" and (count := tokens // _SHORT_LENGTH):
+            yield Case(row, f"{title}, {_heads(heads)}, {count:,} x {_SHORT_LENGTH}", heads, [_SHORT_LENGTH] * count)
     for packing, lengths in list(packings.items())[:2]:
         yield Case("train", f"forward + backward, {_heads(heads)}, {packing}", heads, lengths, backward=True)
     for batch in _DECODE_BATCHES:
@@ -108,7 +111,7 @@ def _divide(tokens: int, shares: Sequence[int]) -> list[int]:
     return [end - start for start, end in itertools.pairwise(ends)]
 
 
-def _load(names: Sequence[str] | None, device: torch.device) -> dict[str, kda_peers.Implementation]:
+def _load(names: Sequence[str] | None, device: torch.device) -> dict[str, Implementation]:
     suitable = kda_peers.names_for(device)
     implementations = {}
     for name in names or suitable:
@@ -125,14 +128,34 @@ def _load(names: Sequence[str] | None, device: torch.device) -> dict[str, kda_pe
     return implementations
 
 
-def _print_row(case: Case, kernels: dict[str, Kernel | None], device: torch.device, bytes_per_ms: float) -> bool:
-    x = make_inputs(case, device)
+def _inputs_if_they_fit(case: Case, device: torch.device) -> Inputs:
+    item_size = 2 if device.type == "cuda" else 4
+    needed = case.heads * HEAD_SIZE * (4 * item_size * sum(case.lengths) + 4 * HEAD_SIZE * len(case.lengths))
+    message = (
+        f'the inputs of "{case.label}" take {needed / 1e9:,.1f} GB, which cannot be allocated on {device.type}; '
+        "lower --heads or --tokens"
+    )
+    # Linux may grant more than it has, and then kill the process that touches it.
+    if device.type == "cpu" and needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise ValueError(message)
+    try:
+        return make_inputs(case, device)
+    except RuntimeError as error:
+        if not any(words in str(error) for words in ("out of memory", "allocate memory", "overflow")):
+            raise
+        raise ValueError(message) from error
+
+
+def _print_row(
+    case: Case, implementations: dict[str, Implementation], device: torch.device, bytes_per_ms: float
+) -> bool:
+    x = _inputs_if_they_fit(case, device)
     floor = _format_ms(floor_bytes(x, case.backward) / bytes_per_ms)
     print(f"{case.label:<{_LABEL_WIDTH}}{floor:>12}", end="", flush=True)
     failures = []
-    for name, kernel in kernels.items():
+    for name, implementation in implementations.items():
         try:
-            cell = _measure(case, kernel, x, device) if kernel else "-"
+            cell = _cell(case, implementation, x, device)
         except Exception as error:  # one that runs out of memory must not cost the others their figures
             cell = "failed"
             failures.append(f"tercet: {name} failed: {type(error).__name__}: {error}")
@@ -143,7 +166,12 @@ def _print_row(case: Case, kernels: dict[str, Kernel | None], device: torch.devi
     return not failures
 
 
-def _measure(case: Case, kernel: Kernel, x: Inputs, device: torch.device) -> str:
+def _cell(case: Case, implementation: Implementation, x: Inputs, device: torch.device) -> str:
+    kernel = implementation.kernels.get(case.row)
+    if kernel is None:
+        return "-"
+    if any(length % implementation.token_multiple for length in case.lengths):
+        return f"needs a multiple of {implementation.token_multiple}"
     call: measure.Call = functools.partial(kernel, x)
     if case.backward:
         call = functools.partial(_forward_and_backward, kernel, x, torch.randn_like(x["v"]))

@@ -24,6 +24,7 @@ Kernel = Callable[[Inputs], tuple[Tensor, Tensor]]  # gives the output and the v
 class Implementation:
     description: str
     kernels: dict[str, Kernel]  # by the name of each row that it can run
+    token_multiple: int = 1  # it takes only lengths that this divides
 
 
 def load(name: str) -> Implementation:
@@ -98,7 +99,7 @@ def _transformers() -> Implementation:
 def _fla_naive() -> Implementation:
     function = importlib.import_module("fla.ops.kda.naive").naive_chunk_kda
     description = f"FLA {importlib.import_module('fla').__version__}, naive_chunk_kda"
-    return Implementation(description, _with_unfused_interface(function))
+    return Implementation(description, _with_unfused_interface(function), token_multiple=64)
 
 
 def _with_unfused_interface(function: Callable[..., tuple[Tensor, Tensor]]) -> dict[str, Kernel]:

@@ -1,5 +1,7 @@
 import importlib.util
 import re
+import sys
+import types
 
 import pytest
 import torch
@@ -33,7 +35,8 @@ def test_every_row_gives_a_floor_and_a_time(capsys, device):
 def test_the_default_gpu_rows_have_the_published_shapes():
     cases = list(kda.cases(torch.device("cuda"), None, None))
     prefill = [(case.heads, case.lengths) for case in cases if case.row == "prefill"]
-    assert prefill == [(96, [8192]), (96, [1300, 547, 2048, 963, 271, 3063]), (96, [1024] * 8)]
+    assert prefill == [(96, [8192]), (96, [1300, 547, 2048, 963, 271, 3063]), (96, [1024] * 8), (96, [64] * 128)]
+    assert [len(case.lengths) for case in cases if case.row == "unbounded"] == [1, 6, 8]
     assert max(sum(case.lengths) for case in cases) == 1 << 20
 
 
@@ -59,6 +62,24 @@ def test_missing_and_failing_peers_are_reported(monkeypatch, capsys):
     assert "transformers failed: ZeroDivisionError" in errors
     assert main(["bench", "kda", "--impl", "fla_naive", "--device", "cpu"]) == 1
     assert "--impl fla_naive does not load" in capsys.readouterr().err
+
+
+def test_a_peer_that_cannot_take_a_length_says_so_and_fails_nothing(monkeypatch, capsys):
+    fla = types.SimpleNamespace(__version__="stand-in", naive_chunk_kda=lambda *_, **__: 1 / 0)
+    monkeypatch.setitem(sys.modules, "fla", fla)
+    monkeypatch.setitem(sys.modules, "fla.ops.kda.naive", fla)
+    command = ["bench", "kda", "--only", "prefill", "--impl", "ours", "fla_naive", "--device", "cpu", "--tokens"]
+    assert main([*command, "100"]) == 0
+    assert re.search(r" ms +[\d.]+ ms +needs a multiple of 64\n$", capsys.readouterr().out)
+    assert main([*command, "128"]) == 1
+    assert "ZeroDivisionError" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("heads", ["4096", "2147483647"])
+def test_a_size_that_cannot_be_allocated_is_a_clear_error(capsys, device, heads):
+    assert main(["bench", "kda", "--impl", "ours", "--heads", heads, "--tokens", "2147483647", "--device", device]) == 1
+    assert f"cannot be allocated on {device}; lower --heads or --tokens" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("device", DEVICES)
