@@ -46,6 +46,7 @@ class _Route:
         self._name = name
         self._original = original
         self._fla_version = fla_version
+        self._recurrent = name == "fused_recurrent_kda"
         parameters = inspect.signature(original).parameters.values()
         self._positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
 
@@ -67,10 +68,18 @@ class _Route:
             return self._original(*args, **kwargs)
         if isinstance(self._kernel, str):
             return self._fall_back(self._kernel, self._kernel, args, kwargs)
+        named: dict[str, Any] = {}
         try:
-            result = self._kernel(**self._by_name(args, kwargs))
+            named = self._by_name(args, kwargs)
+            if self._recurrent and torch.is_grad_enabled():
+                with torch.no_grad():  # FLA's records no graph, and its callers carry the state from step to step
+                    result = self._kernel(**named)
+            else:
+                result = self._kernel(**named)
         except (ValueError, TypeError) as refusal:
-            # Our checks are stricter than FLA's, so FLA judges every call that we refuse. If it fails too, the
+            if fault := importlib.import_module("tercet.kda._misreading").find(named, self._recurrent):
+                raise ValueError(fault) from None
+            # Our checks are stricter than FLA's, so FLA judges the other calls that we refuse. If it fails too, the
             # traceback shows both errors.
             reason = getattr(refusal, "reason", None) or re.sub(r"[-\d][\d., ]*", "", str(refusal))
             return self._fall_back(reason, str(refusal), args, kwargs)

@@ -1,10 +1,13 @@
 """Checks a call's tensors, and gives them the types and ranks that the kernels take. Nothing here reads a GPU."""
 
 import itertools
-from typing import NoReturn
+import math
+import operator
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from tercet.kda import _native
 from tercet.kda._arguments import Inputs, state_shape
@@ -24,6 +27,8 @@ def checked(inputs: Inputs, state_v_first: bool, recurrent: bool) -> Inputs:
     _check_kinds(inputs)
     _check_shapes(inputs, state_v_first, recurrent)
     _check_support(inputs)
+    if forward_ad._current_level >= 0:
+        _refuse_tangents(inputs)
     q, k, v, g, beta, a_log, dt_bias, state, cu_seqlens = inputs
     if state is not None and state.dtype != torch.float32:
         if not recurrent:
@@ -34,6 +39,23 @@ def checked(inputs: Inputs, state_v_first: bool, recurrent: bool) -> Inputs:
     if beta.dtype not in _KERNEL_FLOAT_TYPES:
         beta = beta.float()
     return Inputs(q, k, v, g, beta, _as_vector(a_log), _as_vector(dt_bias), state, cu_seqlens)
+
+
+def number(name: str, value: Any) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, (float, int)):
+        return float(value)
+    if hasattr(value, "__float__") and math.prod(getattr(value, "shape", ())) == 1:
+        return float(value)
+    raise TypeError(f"{name} must be one number, not {type(value).__name__}")
+
+
+def whole_number(name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}") from None
 
 
 def sequence_lengths(name: str, cu_seqlens: Tensor, q: Tensor) -> list[int]:
@@ -134,6 +156,12 @@ def _check_support(inputs: Inputs) -> None:
             _unsupported_heads(key_size, value_size, f"on the CPU each must be at most {_MAX_CPU_HEAD_SIZE}")
     elif not q.is_meta:
         raise UnsupportedError("device", f"q is on {q.device}; it must be on the CPU or a CUDA device")
+
+
+def _refuse_tangents(inputs: Inputs) -> None:
+    for name, x in zip(Inputs._fields, inputs, strict=True):
+        if x is not None and forward_ad.unpack_dual(x).tangent is not None:
+            raise UnsupportedError("forward-ad", f"{name} has a tangent; forward-mode differentiation is not supported")
 
 
 def _as_vector(parameter: Tensor | None) -> Tensor | None:

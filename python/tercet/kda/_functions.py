@@ -54,6 +54,10 @@ def chunk_kda(
         raise UnsupportedError("cp-context", "cp_context (context parallelism) is not supported")
     if kwargs:
         state_v_first = _read_extra_keywords(kwargs, state_v_first)
+    if not isinstance(chunk_size, int):
+        chunk_size = _checks.whole_number("chunk_size", chunk_size)
+    if use_gate_in_kernel:
+        lower_bound = _checks.number("lower_bound", lower_bound)
     if chunk_size not in (32, 64):
         raise ValueError(f"chunk_size must be 32 or 64, not {chunk_size}")
     if safe_gate and use_gate_in_kernel and (lower_bound is None or not _SAFE_LOWER_BOUND <= lower_bound < 0):
@@ -73,7 +77,7 @@ def chunk_kda(
             raise ValueError(f"max_num_seqs is {max_num_seqs}, but cu_seqlens has {cu_seqlens.shape[0] - 1} sequences")
     chunks = _count_chunks(q, cu_seqlens, cu_seqlens_cpu, chunk_size, use_graph) if return_intermediate_states else 0
     options = Options(
-        None if scale is None else float(scale),
+        _checks.number("scale", scale),
         *_gate_form(use_gate_in_kernel, lower_bound),
         _beta_form(use_beta_sigmoid_in_kernel, allow_neg_eigval),
         bool(use_qk_l2norm_in_kernel),
@@ -113,8 +117,10 @@ def fused_recurrent_kda(
     """
     if kwargs:
         state_v_first = _read_extra_keywords(kwargs, state_v_first)
+    if use_gate_in_kernel:
+        lower_bound = _checks.number("lower_bound", lower_bound)
     options = Options(
-        None if scale is None else float(scale),
+        _checks.number("scale", scale),
         *_gate_form(use_gate_in_kernel, lower_bound),
         _beta_form(use_beta_sigmoid_in_kernel, allow_neg_eigval),
         bool(use_qk_l2norm_in_kernel),
@@ -125,7 +131,10 @@ def fused_recurrent_kda(
     if not use_gate_in_kernel:
         A_log = dt_bias = None
     inputs = Inputs(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens)
-    return _operators.forward(_checks.checked(inputs, state_v_first, recurrent=True), options)[:2]
+    inputs = _checks.checked(inputs, state_v_first, recurrent=True)
+    if cu_seqlens is not None and kwargs.get("cu_seqlens_cpu") is not None:
+        _checks.check_host_copy(kwargs["cu_seqlens_cpu"], cu_seqlens, q)
+    return _operators.forward(inputs, options)[:2]
 
 
 def _read_extra_keywords(kwargs: dict[str, Any], state_v_first: bool) -> bool:
@@ -150,7 +159,7 @@ def _gate_form(use_gate_in_kernel: bool, lower_bound: float | None) -> tuple[int
         return _arguments.GATE_SOFTPLUS, 0.0
     if not -math.inf < lower_bound < 0:
         raise UnsupportedError("lower-bound", f"lower_bound must be negative and finite, not {lower_bound}")
-    return _arguments.GATE_BOUNDED, float(lower_bound)
+    return _arguments.GATE_BOUNDED, lower_bound
 
 
 def _beta_form(use_beta_sigmoid_in_kernel: bool, allow_neg_eigval: bool) -> int:

@@ -35,7 +35,12 @@ def _needs_dispatcher(inputs: Inputs) -> bool:
     q = inputs.q
     if type(q) is not Tensor or q.is_meta or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
         return True
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+    recording = torch.is_grad_enabled()
+    for x in inputs:  # noqa: SIM110 (a generator takes longer)
+        # A negated view keeps its sign outside its memory, and the dispatcher applies it.
+        if x is not None and (x.is_neg() or (recording and x.requires_grad)):
+            return True
+    return False
 
 
 def _split(call: Sequence[Any]) -> tuple[Inputs, Options]:

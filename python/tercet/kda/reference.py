@@ -44,6 +44,8 @@ def _advance_by_chunk(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, 
     # decayed_keys[i, j] is key j as token i sees it. Masking before exp keeps every exponent at or below zero.
     is_future = torch.ones(tokens, tokens, dtype=torch.bool, device=q.device).triu(1)
     between = (log_decay[:, :, :, None] - log_decay[:, :, None]).masked_fill(is_future[..., None], -torch.inf)
+    # The diagonal is zero already, but its gradients x and -x would drown those of a strong decay before they cancel.
+    between = between.masked_fill(torch.eye(tokens, dtype=torch.bool, device=q.device)[..., None], 0)
     decayed_keys = between.exp() * k[:, :, None]
     query_key, key_key = (decayed_keys @ torch.stack((q, k), -1)).unbind(-1)
 

@@ -16,18 +16,21 @@ def stand_in(q, k, v, g, beta, output_final_state=False, transpose_state_layout=
     return "FLA ran", kwargs
 
 
+both_functions = pytest.mark.parametrize("name", ["chunk_kda", "fused_recurrent_kda"])
+
+
 @pytest.fixture
 def install(monkeypatch):
     for variable in ("TERCET_FLA", "TERCET_FLA_LOG", "FLA_DISABLE_BACKEND_DISPATCH"):
         monkeypatch.delenv(variable, raising=False)
     monkeypatch.setattr(drop_in, "_warned", set())
 
-    def install(version="0.5.0"):
-        fla = types.SimpleNamespace(__version__=version, chunk_kda=stand_in)
+    def install(version="0.5.0", name="chunk_kda"):
+        fla = types.SimpleNamespace(__version__=version, **{name: stand_in})
         with monkeypatch.context() as patch:
             patch.setitem(sys.modules, "fla", fla)
-            drop_in.install(fla, "chunk_kda")
-        return fla.chunk_kda
+            drop_in.install(fla, name)
+        return getattr(fla, name)
 
     return install
 
@@ -100,3 +103,74 @@ def test_a_failure_of_our_kernel_is_not_hidden(install, monkeypatch):
     monkeypatch.setattr(kda, "chunk_kda", out_of_memory)
     with pytest.raises(torch.OutOfMemoryError):
         install()(*inputs())
+
+
+def test_decoding_records_no_graph_as_in_fla(install):
+    x = [tensor.requires_grad_() for tensor in inputs()]
+    direct = kda.fused_recurrent_kda(*x, output_final_state=True)
+    replaced = install(name="fused_recurrent_kda")(*x, output_final_state=True)
+    torch.testing.assert_close(replaced, direct, rtol=0, atol=0)
+    assert [result.requires_grad for result in (*replaced, *direct)] == [False, False, True, True]
+    assert install()(*x)[0].requires_grad
+
+
+def call_with(changes, dtype=torch.float32):
+    return dict(zip(("q", "k", "v", "g", "beta"), inputs(dtype=dtype), strict=True)) | changes
+
+
+def packed(*boundaries):
+    return dict.fromkeys(("cu_seqlens", "cu_seqlens_cpu"), torch.tensor(boundaries))
+
+
+@both_functions
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["supported", "unsupported"])
+@pytest.mark.parametrize(
+    ("argument", "changes"),
+    [
+        ("initial_state", {"initial_state": torch.ones(1, 2, 16, 16)}),
+        ("initial_state", {"initial_state": torch.ones(1, 1, 8, 4)}),
+        ("initial_state", {"initial_state": torch.ones(1, 2, 8, 4), **packed(0, 2, 5)}),
+        ("cu_seqlens_cpu", packed(0, 4, 3, 5)),
+        ("cu_seqlens_cpu", packed(0, 6)),
+        ("cu_seqlens_cpu", packed(-1, 5)),
+        ("cu_seqlens", {"cu_seqlens": torch.tensor([0, 6])}),
+        ("q", {"q": torch.ones(1, 4, 2, 8)}),
+        ("v", {"v": torch.ones(1, 5, 3, 4)}),
+        ("g", {"g": torch.ones(1, 5, 2)}),
+        ("beta", {"beta": torch.ones(1, 5, 1)}),
+        ("A_log", {"use_gate_in_kernel": True, "A_log": torch.ones(1)}),
+        ("dt_bias", {"use_gate_in_kernel": True, "dt_bias": torch.ones(2)}),
+    ],
+)
+def test_a_call_that_fla_would_misread_is_an_error(install, name, dtype, argument, changes):
+    with pytest.raises(ValueError, match=rf"^{argument} "):
+        install(name=name)(**call_with(changes, dtype))
+
+
+@both_functions
+@pytest.mark.parametrize(
+    "changes",
+    [
+        packed(0, 4),
+        packed(1, 3, 3, 5),
+        {"v": torch.ones(1, 4, 2, 4), **packed(0, 4)},
+        {"initial_state": torch.ones(3, 2, 8, 4)},
+        {"initial_state": torch.ones(1, 64)},
+        {"g": torch.ones(1, 5, 16)},
+        {"use_gate_in_kernel": True, "A_log": torch.ones(3)},
+        {"cp_context": "ring", **packed(0, 10)},
+    ],
+)
+def test_a_call_that_fla_can_make_sense_of_reaches_it(install, name, changes):
+    if "cp_context" in changes and name != "chunk_kda":
+        changes = {"ssm_state_indices": torch.zeros(1), "initial_state": torch.ones(9, 9)}
+    with pytest.warns(RuntimeWarning, match="leaves"):
+        assert install(name=name)(**call_with(changes))[0] == "FLA ran"
+
+
+def test_a_wrong_host_copy_alone_fails_only_where_fla_reads_it(install):
+    call = call_with({"cu_seqlens": torch.tensor([0, 5]), "cu_seqlens_cpu": torch.tensor([0, 9])})
+    with pytest.raises(ValueError, match=r"^cu_seqlens_cpu "):
+        install()(**call)
+    with pytest.warns(RuntimeWarning, match="cu_seqlens_cpu"):
+        assert install(name="fused_recurrent_kda")(**call)[0] == "FLA ran"

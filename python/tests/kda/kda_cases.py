@@ -299,6 +299,7 @@ LAYOUTS = [
     ),
     remembering("expanded over the batch", each(repeated_along(0), "q", "g", "beta", *PER_SEQUENCE), batch=3),
     remembering("expanded over heads and tokens", each(repeated_along(2), "q", "k"), each(repeated_along(1), "g")),
+    remembering("negated views", each(lambda x: torch._neg_view(-x), *PER_TOKEN, *PER_SEQUENCE, *_PARAMETERS)),
     remembering("gradient of a sum", each(lambda x: x.new_ones(()).expand_as(x), "grad_o", "grad_state")),
 ]
 

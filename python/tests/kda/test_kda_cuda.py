@@ -8,7 +8,7 @@ from kda_backends import CUDA_BF16
 from kda_cases import GATES, boundaries, remembering
 from kda_judge import Verdict, assert_within_limits, evaluate, exact, keywords, limits, poisoned_memory, run
 
-from tercet.kda import chunk_kda, fused_recurrent_kda
+from tercet.kda import chunk_kda, fused_recurrent_kda, reference
 
 pytestmark = pytest.mark.gpu
 
@@ -109,3 +109,11 @@ def test_a_device_that_is_not_the_current_one():
     x = remembering("").build(CUDA_BF16._replace(device="cuda:1"))
     assert_within_limits(CUDA_BF16, run(chunk_kda, x), exact(x))
     assert torch.cuda.current_device() == 0
+
+
+def test_intermediate_states_of_more_sequences_than_a_warp_has_lanes():
+    case = remembering("", tokens=tuple(i * i % 101 for i in range(70)), heads=(1, 1), sizes=(64, 64))
+    call = keywords(case.build(CUDA_BF16)) | {"chunk_size": 32, "return_intermediate_states": True}
+    with torch.no_grad(), poisoned_memory():
+        got = chunk_kda(**call)[2]
+    assert_within_limits(CUDA_BF16, {"state": got}, {"state": reference.chunked_kda(**call, dtype=torch.float64)[2]})

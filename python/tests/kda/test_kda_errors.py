@@ -9,6 +9,7 @@ from kda_backends import CPU_FP32, CUDA_BF16, on_each_device
 from kda_cases import Case
 from kda_judge import INPUTS, keywords
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd import forward_ad
 
 from tercet.kda import UnsupportedError, _launch, _native, chunk_kda, fused_recurrent_kda
 
@@ -83,11 +84,39 @@ def test_wrong_boundaries_on_the_cpu(function, values):
 
 
 @on_each_device
-def test_wrong_host_copy_of_the_boundaries(backend):
+@both_functions
+def test_wrong_host_copy_of_the_boundaries(backend, function):
     call = good_call(backend)
     for values in [(0, 6, 11), (-1, 6, 10), (0, 11, 10), (0, 10), (0.0, 6.0, 10.0)]:
-        assert_wrong(chunk_kda, call | {"cu_seqlens_cpu": torch.tensor(values)}, "cu_seqlens_cpu")
-    assert_wrong(chunk_kda, call | {"cu_seqlens_cpu": [0, 6, 10]}, "cu_seqlens_cpu", TypeError)
+        assert_wrong(function, call | {"cu_seqlens_cpu": torch.tensor(values)}, "cu_seqlens_cpu")
+    assert_wrong(function, call | {"cu_seqlens_cpu": [0, 6, 10]}, "cu_seqlens_cpu", TypeError)
+    assert torch.equal(function(**call, cu_seqlens_cpu=call["cu_seqlens"].cpu())[0], function(**call)[0])
+
+
+@both_functions
+@pytest.mark.parametrize("name", ["scale", "lower_bound"])
+def test_options_that_are_not_numbers(function, name):
+    call = good_call() | {"safe_gate": True}
+    for value in ("a", [-1.0], -torch.ones(2), 1j):
+        assert_wrong(function, call | {name: value}, name, TypeError)
+    assert torch.equal(function(**call | {name: torch.tensor(-2)})[0], function(**call | {name: -2.0})[0])
+
+
+@pytest.mark.parametrize("value", [64.0, "64", None])
+def test_a_chunk_size_that_is_not_an_integer(value):
+    assert_wrong(chunk_kda, good_call() | {"chunk_size": value}, "chunk_size", TypeError)
+
+
+@both_functions
+def test_forward_mode_differentiation_is_refused(function):
+    call = good_call()
+    with forward_ad.dual_level():
+        function(**call)
+        for name in INPUTS:
+            dual = forward_ad.make_dual(call[name], torch.ones_like(call[name]))
+            assert_unsupported(function, call | {name: dual}, "forward-ad", name)
+    with pytest.raises(UnsupportedError, match="v has a tangent"):
+        torch.func.jvp(lambda v: function(**call | {"v": v})[0], (call["v"],), (call["v"],))
 
 
 @pytest.mark.parametrize(

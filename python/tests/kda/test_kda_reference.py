@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from kda_backends import CPU_FP32
-from kda_cases import GATE_RANGES, OPTIONS, PACKED, Case, remembering
+from kda_cases import GATE_RANGES, HARD, OPTIONS, PACKED, Case, remembering
 from kda_judge import INPUTS, Verdict, evaluate, exact, in_float64, keywords, limits, relative_error
 
 from tercet.kda.reference import chunked_kda, recurrent_kda
@@ -16,7 +16,7 @@ def small(case):
     return Case(**vars(case) | {"tokens": tokens, "sizes": (8, 6)})
 
 
-@pytest.mark.parametrize("case", [*GATE_RANGES, *OPTIONS, *PACKED], ids=lambda case: case.name.replace(" ", "_"))
+@pytest.mark.parametrize("case", [*HARD, *GATE_RANGES, *OPTIONS, *PACKED], ids=lambda case: case.name.replace(" ", "_"))
 def test_chunks_agree_with_the_token_loop(case):
     x = small(case).build(CPU_FP32)
     want = evaluate(recurrent_kda, in_float64(x))

@@ -1,17 +1,23 @@
 import dataclasses
 
 import pytest
-from kda_backends import BACKENDS
+import torch
+from kda_backends import BACKENDS, CPU_BF16, CPU_FP32, on
 from kda_cases import CASES
 from kda_judge import Verdict, exact, limits, run
 
 from tercet.kda import chunk_kda, fused_recurrent_kda
 
 
+GATE_GRADIENTS = ("dg", "dA_log", "ddt_bias")
+
+
 def gate_gradient_norms(case, backend):
-    """A saturated gate's gradients are below 1e-12, so their errors are set against those of the plain inputs."""
+    """A saturated gate's gradients are far below float16's range, so there they are set against the plain inputs'."""
+    if not case.gate_is_saturated or backend.dtype != torch.float16:
+        return None
     plain = exact(dataclasses.replace(case, changes=()).build(backend))
-    return {name: plain[name].norm() for name in ("dg", "dA_log", "ddt_bias")}
+    return {name: plain[name].norm() for name in GATE_GRADIENTS}
 
 
 @pytest.mark.parametrize(
@@ -21,9 +27,18 @@ def gate_gradient_norms(case, backend):
 def test_case(backend, case):
     x = case.build(backend)
     want = exact(x)
-    norms = gate_gradient_norms(case, backend) if case.gate_is_saturated else None
     verdict = Verdict(limits(backend.dtype, case.fla_errors))
     verdict.compare("decode", run(fused_recurrent_kda, x, gradients=False), want)
     verdict.compare("prefill", run(chunk_kda, x, gradients=False), want)
-    verdict.compare("train", run(chunk_kda, x), want, norms)
+    verdict.compare("train", run(chunk_kda, x), want, gate_gradient_norms(case, backend))
     verdict.settle()
+
+
+@on(CPU_FP32, CPU_BF16)
+@pytest.mark.parametrize("case", [case for case in CASES if case.gate_is_saturated], ids=["bounded", "unbounded"])
+def test_zero_gradients_of_a_saturated_gate_would_fail(backend, case):
+    case = dataclasses.replace(case, tokens=40)
+    want = exact(case.build(backend))
+    zeros = {name: torch.zeros_like(want[name], dtype=backend.dtype) for name in GATE_GRADIENTS}
+    verdict = Verdict(limits(backend.dtype)).compare("zero", zeros, want, gate_gradient_norms(case, backend))
+    assert len(verdict.failures) == len(GATE_GRADIENTS)
