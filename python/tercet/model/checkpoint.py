@@ -22,13 +22,14 @@ def save(model: LanguageModel, directory: str | os.PathLike[str], *, overwrite: 
     path = Path(directory) / FILE_NAME
     if path.exists() and not overwrite:
         raise FileExistsError(f"{path} exists; pass overwrite=True to replace it")
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
+    _check_finite(tensors)  # such a file would not load, and might replace one that does
     path.parent.mkdir(parents=True, exist_ok=True)
     metadata = {
         "format": "pt",  # the key and value that Hugging Face's tools look for
         "tercet.version": str(VERSION),
         "tercet.config": json.dumps(dataclasses.asdict(model.config)),
     }
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
     partial = path.with_name(f".{FILE_NAME}.{uuid.uuid4().hex}")
     try:
         with partial.open("xb") as file:
@@ -42,7 +43,7 @@ def save(model: LanguageModel, directory: str | os.PathLike[str], *, overwrite: 
 
 
 def load(path: str | os.PathLike[str]) -> LanguageModel:
-    """Reads a checkpoint, given its directory or its file, onto the CPU."""
+    """Reads a checkpoint, given its directory or its file, onto the CPU, in float32."""
     file = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
     if not file.is_file():
         raise FileNotFoundError(f"there is no checkpoint at {file}")
@@ -50,6 +51,8 @@ def load(path: str | os.PathLike[str]) -> LanguageModel:
         with safetensors.safe_open(file, framework="pt") as reader:
             config = _read_config(reader.metadata() or {})
             tensors = {name: reader.get_tensor(name) for name in reader.keys()}  # noqa: SIM118 (not a dict)
+        tensors = {name: x.float() if x.is_floating_point() else x for name, x in tensors.items()}
+        _check_finite(tensors)
         if config.layers > len(tensors):
             raise ValueError(f"its {len(tensors)} tensors are too few for {config.layers} layers")
         with torch.device("meta"):
@@ -58,6 +61,12 @@ def load(path: str | os.PathLike[str]) -> LanguageModel:
     except (safetensors.SafetensorError, ValueError, TypeError, RuntimeError) as error:
         raise ValueError(f"cannot load {file}: {error}") from error
     return model
+
+
+def _check_finite(tensors: dict[str, torch.Tensor]) -> None:
+    for name, tensor in tensors.items():
+        if not tensor.float().isfinite().all():
+            raise ValueError(f"the weight {name} holds NaN or infinity")
 
 
 def _read_config(metadata: dict[str, str]) -> Config:

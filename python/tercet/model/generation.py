@@ -22,6 +22,8 @@ def generate(
     tokens = list(prompt)
     for _ in range(max_tokens):
         logits = model(torch.tensor([tokens], device=model.head.weight.device), cache=cache)[0, -1].cpu().double()
+        if not logits.max().isfinite():  # NaN wins a maximum; minus infinity only rules a token out
+            raise FloatingPointError("the model's logits are not finite: its weights are damaged or too large")
         if temperature == 0:
             token = int(logits.argmax())
         else:

@@ -7,9 +7,12 @@ import sysconfig
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from tercet.train import run_folder
+
 MAX_BYTES = 1 << 30  # the text is held in memory
 
 _JSONL_SUFFIXES = (".jsonl", ".ndjson")
+_TEXT_SUFFIXES = (*_JSONL_SUFFIXES, ".txt", ".text", ".md", ".markdown", ".rst", ".csv", ".tsv", ".json")
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -32,35 +35,56 @@ def read_documents(path: Path, report: Callable[[str], None]) -> Iterator[str]:
     if not path.is_dir():
         yield from _read_file(path, jsonl=path.suffix.lower() in (*_JSONL_SUFFIXES, ".json"))
         return
-    files = list(_files_under(path, skip={"__pycache__"}))
+    files = list(_files_under(path, {"__pycache__"}, report))
     _check_size(path, sum(file.stat().st_size for file in files))
     for file in files:
         try:
             yield from _read_file(file, jsonl=file.suffix.lower() in _JSONL_SUFFIXES)
         except NotTextError as error:
+            if _is_meant_as_text(file):
+                raise
             report(f"left out: {error}")
 
 
 def standard_library_documents() -> Iterator[str]:
-    for file in _files_under(Path(sysconfig.get_path("stdlib")), skip=_NOT_STANDARD_SOURCE):
+    for file in _files_under(Path(sysconfig.get_path("stdlib")), _NOT_STANDARD_SOURCE, report=lambda _: None):
         if file.suffix == ".py":
             yield file.read_text(encoding="utf-8", errors="replace")
 
 
-def _files_under(folder: Path, skip: set[str]) -> Iterator[Path]:
+def _files_under(folder: Path, skip: set[str], report: Callable[[str], None]) -> Iterator[Path]:
     def fail(error: OSError) -> None:
         raise error
 
     visited = {folder.resolve()}
     for parent, folders, files in os.walk(folder, onerror=fail, followlinks=True):
+        if run_folder.holds_run(Path(parent)):
+            if Path(parent) != folder:
+                report(f"left out: {parent} holds a training run")
+                folders.clear()
+                continue
+            report(f"left out: the files of the training run in {parent}")
+            files[:] = set(files) - set(run_folder.FILES)
         candidates = sorted(name for name in folders if not name.startswith(".") and name not in skip)
         folders.clear()
         for name in candidates:
             if (target := Path(parent, name).resolve()) not in visited:  # links can form a cycle
                 visited.add(target)
                 folders.append(name)
-        paths = (Path(parent, name) for name in sorted(files) if not name.startswith("."))
-        yield from (path for path in paths if path.is_file())
+        for path in (Path(parent, name) for name in sorted(files) if not name.startswith(".")):
+            if path.is_file():
+                yield path
+            elif path.exists():
+                report(f"left out: {path} is not a regular file")
+            else:
+                report(f"left out: {path} is a broken link")
+
+
+def _is_meant_as_text(path: Path) -> bool:
+    if path.suffix.lower() in _TEXT_SUFFIXES:
+        return True
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return _is_record(file.read(1 << 20).lstrip().partition("\n")[0])
 
 
 def _check_size(path: Path, size: int) -> None:
@@ -92,14 +116,19 @@ def _decode(path: Path, data: bytearray) -> str:
     encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8")
     # Exports can leave a stray zero in text; binary files and unmarked UTF-16 are full of them.
     if encoding == "utf-8" and data.count(0) > max(1, len(data) // 1000):
-        raise NotTextError(f"{path} is not plain text (it has zero bytes); unpack it, or save it as UTF-8")
+        line = _line_at(data, data.index(0), encoding)
+        raise NotTextError(f"{path} is not plain text (zero bytes, from line {line}); unpack it, or save it as UTF-8")
     try:
         return data.decode(encoding).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = _line_at(data, error.start, encoding)
         raise NotTextError(
             f"{path} is not {encoding.upper()} (byte 0x{data[error.start]:02x} in line {line}); save it as UTF-8"
         ) from error
+
+
+def _line_at(data: bytearray, offset: int, encoding: str) -> int:
+    return _with_plain_newlines(data[:offset].decode(encoding, errors="replace")).count("\n") + 1
 
 
 def _with_plain_newlines(text: str) -> str:

@@ -2,9 +2,9 @@
 
 import contextlib
 import dataclasses
-import itertools
 import json
 import math
+import os
 import signal
 import sys
 import time
@@ -15,27 +15,25 @@ from tqdm import tqdm
 
 from tercet.machine import device_name
 from tercet.model import LanguageModel, checkpoint
-from tercet.train import loop
+from tercet.train import loop, run_folder
 from tercet.train.corpus import Corpus
 from tercet.train.documents import read_documents, standard_library_documents
 from tercet.train.placement import place
 from tercet.train.plot import plot_losses
+from tercet.train.run_folder import METRICS, PLOT, SUMMARY
 from tercet.train.sampling import print_continuation
 
-METRICS = "metrics.jsonl"
-PLOT = "loss.png"
-SUMMARY = "summary.json"
 CHECKPOINT_INTERVAL_S = 60
 
 
 def run(data: Path | None, steps: int, out: Path | None, seed: int, device_choice: str) -> int:
     """Returns the exit status."""
     if out:
-        _check_unused(out)
+        run_folder.check_unused(out)
     device = place(device_choice)
     corpus = Corpus.from_documents(read_documents(data, _note) if data else standard_library_documents())
     model = loop.new_model(seed, device)
-    directory = out or _new_run_directory()
+    directory = out or run_folder.make_default()
     directory.mkdir(parents=True, exist_ok=True)
 
     passes = steps * loop.BATCH * loop.CONTEXT / len(corpus.training)
@@ -47,11 +45,12 @@ def run(data: Path | None, steps: int, out: Path | None, seed: int, device_choic
     if passes > 5:
         _note(f"{steps} steps read this text {passes:.0f} times, so the model may memorise it; try fewer --steps")
 
-    losses, stop_signal = _train_and_save(model, corpus, steps, seed, directory)
-    if stop_signal:
-        plot_losses(directory / PLOT, "Training loss (interrupted)", {"training": losses}, {})
-        _note(f"stopped after step {len(losses)}; the model so far is in {directory / checkpoint.FILE_NAME}")
-        return 128 + stop_signal
+    with _deferred_stop() as signals:
+        losses = _train_and_save(model, corpus, steps, seed, directory, signals, becomes_latest=out is None)
+        if signals:
+            plot_losses(directory / PLOT, "Training loss (interrupted)", {"training": losses}, {})
+            _last_note(f"stopped after step {len(losses)}; the model so far is in {directory / checkpoint.FILE_NAME}")
+            return 128 + signals[0]
 
     _report(model, corpus, losses, directory)
     print("\nSample, from the decode kernel:\n")
@@ -64,42 +63,45 @@ def _note(message: str) -> None:
     print(f"tercet: {message}", file=sys.stderr)
 
 
-def _check_unused(directory: Path) -> None:
-    if directory.exists() and not directory.is_dir():
-        raise NotADirectoryError(f"--out {directory} is not a folder")
-    for name in (checkpoint.FILE_NAME, METRICS, PLOT, SUMMARY):
-        if (directory / name).exists():
-            raise FileExistsError(f"{directory} holds an earlier run ({name}); choose another --out, or remove it")
-
-
-def _new_run_directory() -> Path:
-    """Makes runs/DATE-TIME, and points runs/latest at it."""
-    stamp = time.strftime("%Y%m%d-%H%M%S")
-    Path("runs").mkdir(exist_ok=True)
-    for attempt in itertools.count(1):
-        directory = Path("runs", stamp if attempt == 1 else f"{stamp}-{attempt}")
-        with contextlib.suppress(FileExistsError):
-            directory.mkdir()
-            break
-    latest = Path("runs", "latest")
+def _last_note(message: str) -> None:
+    """A note for a terminal that may be gone."""
     try:
-        if latest.is_symlink():
-            latest.unlink()
-        latest.symlink_to(directory.name)
+        _note(message)
+        sys.stdout.flush()
+    except OSError:
+        for stream in (sys.stdout, sys.stderr):  # or the flush at exit would fail, and change the status
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _mark_latest(directory: Path) -> None:
+    try:
+        run_folder.mark_latest(directory)
     except OSError as error:
-        _note(f"{latest} does not point to this run: {error.strerror}")
-    return directory
+        _last_note(f"{run_folder.LATEST} does not point to this run: {error.strerror or error}")
 
 
 def _train_and_save(
-    model: LanguageModel, corpus: Corpus, steps: int, seed: int, directory: Path
-) -> tuple[list[float], int | None]:
-    """Returns each step's loss, and the signal that ended training early, if one did."""
+    model: LanguageModel,
+    corpus: Corpus,
+    steps: int,
+    seed: int,
+    directory: Path,
+    signals: list[int],
+    *,
+    becomes_latest: bool,
+) -> list[float]:
+    """Returns each step's loss. Stops early once `signals` has an entry."""
+
+    def save() -> None:
+        is_first = not (directory / checkpoint.FILE_NAME).exists()
+        checkpoint.save(model, directory, overwrite=True)
+        if is_first and becomes_latest:
+            _mark_latest(directory)
+
     losses: list[float] = []
     saved_at = time.monotonic()
     with (
         (directory / METRICS).open("x", buffering=1) as metrics,  # of two runs racing for a folder, one fails here
-        _deferred_stop() as signals,
         tqdm(total=steps, unit="step", disable=None, dynamic_ncols=True) as bar,
     ):
         try:
@@ -114,22 +116,22 @@ def _train_and_save(
                 if bar.disable and (step.step in (1, steps) or step.step % max(1, min(steps // 20, 500)) == 0):
                     print(f"step {step.step}/{steps}: {status}", flush=True)
                 if time.monotonic() - saved_at > CHECKPOINT_INTERVAL_S:
-                    checkpoint.save(model, directory, overwrite=True)
+                    save()
                     saved_at = time.monotonic()
         finally:
             if losses:
-                checkpoint.save(model, directory, overwrite=True)
-    return losses, signals[0] if signals else None
+                save()
+    return losses
 
 
 @contextlib.contextmanager
 def _deferred_stop() -> Iterator[list[int]]:
     """Collects requests to stop, so that neither a step nor a save is cut in half."""
     received: list[int] = []
-    previous = {
-        number: signal.signal(number, lambda number, _: received.append(number))
-        for number in (signal.SIGINT, signal.SIGTERM)
-    }
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup the run goes on
+        numbers.append(signal.SIGHUP)
+    previous = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
     try:
         yield received
     finally:

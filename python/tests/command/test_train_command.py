@@ -1,3 +1,4 @@
+import contextlib
 import io
 import json
 import math
@@ -5,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import termios
 from pathlib import Path
 
 import pytest
@@ -13,7 +15,7 @@ import torch
 from tercet import machine
 from tercet.cli import main
 from tercet.model import load, save
-from tercet.train import loop
+from tercet.train import job, loop
 
 SENTENCE = "the quick brown fox jumps over the lazy dog. "
 
@@ -29,6 +31,16 @@ def text(tmp_path):
 def small_batches(monkeypatch):
     monkeypatch.setattr(loop, "BATCH", 4)
     monkeypatch.setattr(loop, "CONTEXT", 48)
+
+
+@contextlib.contextmanager
+def hang_up_set_to(handler):
+    """The tests themselves may run under nohup, which children inherit."""
+    previous = signal.signal(signal.SIGHUP, handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGHUP, previous)
 
 
 def metrics_of(directory):
@@ -93,16 +105,62 @@ def test_bad_data_leaves_no_folder_behind(tmp_path, capsys):
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_stopped_run_keeps_its_model(tmp_path, text, number):
     command = [sys.executable, "-m", "tercet", "train", "--data", text, "--steps", "9999", "--out", tmp_path / "run"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+    with (
+        hang_up_set_to(signal.SIG_DFL),
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process,
+    ):
         assert any(line.startswith("step 1/") for line in process.stdout), process.stderr.read()
         process.send_signal(number)
         errors = process.communicate()[1]
     assert process.returncode == 128 + number
     assert f"stopped after step {len(metrics_of(tmp_path / 'run'))};" in errors
     assert not torch.equal(load(tmp_path / "run").head.weight, loop.new_model(0, torch.device("cpu")).head.weight)
+
+
+def test_a_run_whose_terminal_closes_keeps_its_model(tmp_path, text):
+    command = [sys.executable, "-m", "tercet", "train", "--data", text, "--steps", "9999", "--out", tmp_path / "run"]
+    screen, terminal = os.openpty()
+    termios.tcsetwinsize(terminal, (24, 120))
+    with hang_up_set_to(signal.SIG_DFL), subprocess.Popen(command, stdout=terminal, stderr=terminal) as process:
+        os.close(terminal)
+        shown = b""
+        while b"bits per byte" not in shown:
+            shown += os.read(screen, 4096)
+        os.close(screen)
+        process.send_signal(signal.SIGHUP)
+    assert process.returncode == 128 + signal.SIGHUP
+    assert load(tmp_path / "run").head.weight.isfinite().all()
+    assert (tmp_path / "run" / "loss.png").exists()
+
+
+def test_a_run_under_nohup_ignores_a_hang_up():
+    with hang_up_set_to(signal.SIG_IGN), job._deferred_stop() as signals:
+        signal.raise_signal(signal.SIGHUP)
+    assert signals == []
+
+
+def test_latest_moves_only_to_a_run_with_a_checkpoint(tmp_path, text, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(["train", "--data", text, "--steps", "1"]) == 0
+    first, loss = Path("runs/latest").resolve(), loop._loss
+    monkeypatch.setattr(loop, "_loss", lambda *args: loss(*args) * math.nan)
+    assert main(["train", "--data", text, "--steps", "1"]) == 1
+    assert Path("runs/latest").resolve() == first
+
+
+@pytest.mark.usefixtures("text")
+@pytest.mark.parametrize("out", [[], ["--out", "."]])
+def test_earlier_runs_inside_the_data_are_not_trained_on(tmp_path, monkeypatch, capsys, out):
+    monkeypatch.chdir(tmp_path)
+    assert main(["train", "--data", ".", "--steps", "1", *out]) == 0
+    first = capsys.readouterr().out
+    assert main(["train", "--data", ".", "--steps", "1"]) == 0
+    second, errors = capsys.readouterr()
+    assert first.splitlines()[0] == second.splitlines()[0]  # the bytes of text
+    assert "training run" in errors
 
 
 def test_a_diverged_run_stops_with_the_last_finite_model(tmp_path, text, monkeypatch, capsys):

@@ -7,7 +7,7 @@ import safetensors
 import safetensors.torch
 import torch
 
-from tercet.model import LanguageModel, load, save
+from tercet.model import LanguageModel, generate, load, save
 
 # Written by the first release, with the logits that it computed. Every later release must read it: never rewrite it.
 VERSION_1 = Path(__file__).parent / "version_1"
@@ -73,3 +73,33 @@ def test_a_missing_or_cut_file_is_named(tmp_path):
     (tmp_path / "model.safetensors").write_bytes((VERSION_1 / "model.safetensors").read_bytes()[:-10])
     with pytest.raises(ValueError, match=r"cannot load .*model\.safetensors"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+def test_weights_that_are_not_finite_are_neither_saved_nor_loaded(tmp_path, value):
+    model = load(VERSION_1)
+    path = save(model, tmp_path)
+    model.head.weight.data[1, 1] = value
+    with pytest.raises(ValueError, match=r"head\.weight holds NaN or infinity"):
+        save(model, tmp_path, overwrite=True)
+    assert load(path).head.weight.isfinite().all()
+    with safetensors.safe_open(path, "pt") as reader:
+        metadata = reader.metadata()
+    safetensors.torch.save_file(model.state_dict(), tmp_path / "damaged", metadata)
+    with pytest.raises(ValueError, match=r"cannot load .*head\.weight holds NaN or infinity"):
+        load(tmp_path / "damaged")
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_finite_weights_that_overflow_give_no_sample(temperature):
+    model = load(VERSION_1)
+    model.norm.weight.data.fill_(1e30)
+    model.head.weight.data.mul_(1e30)
+    with pytest.raises(FloatingPointError, match="logits are not finite"):
+        next(generate(model, [1], max_tokens=1, temperature=temperature))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_a_checkpoint_of_any_float_type_runs_on_the_cpu(tmp_path, dtype):
+    model, tokens = load(VERSION_1).to(dtype), torch.tensor([[1, 2, 3]])
+    torch.testing.assert_close(load(save(model, tmp_path))(tokens), model.float()(tokens))

@@ -1,4 +1,5 @@
 import json
+import os
 import random
 
 import pytest
@@ -91,3 +92,26 @@ def test_too_much_text_is_refused_before_it_is_read(tmp_path):
     for path in (tmp_path, tmp_path / "huge.txt"):
         with pytest.raises(ValueError, match="limit of 1,024 MiB"):
             read(path)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.TXT", "a.md", "shard-0001"])
+@pytest.mark.parametrize("newline", [b"\n", b"\r"])
+@pytest.mark.parametrize("damage", [b"caf\xe9", b"\0\0\0"])
+def test_damaged_text_in_a_folder_stops_the_run(tmp_path, name, newline, damage):
+    (tmp_path / name).write_bytes(newline.join([b'{"text": "fine"}', b"", damage]))
+    with pytest.raises(ValueError, match=rf"{name} is not .* line 3\)"):
+        read(tmp_path)
+
+
+def test_what_is_not_a_file_is_reported(tmp_path):
+    (tmp_path / "a.txt").symlink_to("nothing")
+    (tmp_path / "b.txt").symlink_to("b.txt")
+    os.mkfifo(tmp_path / "c.txt")
+    causes = {"a.txt": "a broken link", "b.txt": "a broken link", "c.txt": "not a regular file"}
+    assert read(tmp_path) == ([], [f"left out: {tmp_path / name} is {cause}" for name, cause in causes.items()])
+
+
+def test_data_named_like_a_run_is_read(tmp_path):
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "sub" / "metrics.jsonl").write_bytes(JSONL.encode())
+    assert read(tmp_path) == (TEXTS, [])
