@@ -8,7 +8,6 @@ from kda_judge import Verdict, exact, limits, run
 
 from tercet.kda import chunk_kda, fused_recurrent_kda
 
-
 GATE_GRADIENTS = ("dg", "dA_log", "ddt_bias")
 
 
