@@ -99,7 +99,9 @@ def _transformers() -> Implementation:
 def _fla_naive() -> Implementation:
     function = importlib.import_module("fla.ops.kda.naive").naive_chunk_kda
     description = f"FLA {importlib.import_module('fla').__version__}, naive_chunk_kda"
-    return Implementation(description, _with_unfused_interface(function), token_multiple=64)
+    kernels = _with_unfused_interface(function)
+    del kernels["train"]  # measuring its backward pass at the default size takes more than 24 GiB
+    return Implementation(description, kernels, token_multiple=64)
 
 
 def _with_unfused_interface(function: Callable[..., tuple[Tensor, Tensor]]) -> dict[str, Kernel]:
