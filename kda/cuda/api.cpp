@@ -73,6 +73,11 @@ Launchers choose_kernels(const Problem& problem, const Inputs& inputs) {
   return problem.key_size == 64 ? launchers<DType::bfloat16, 64>() : launchers<DType::bfloat16, 128>();
 }
 
+/// Room for ScanParams::first_intermediates.
+std::size_t forward_bytes(const Problem& problem, const Inputs& inputs) {
+  return inputs.cu_seqlens.present() ? static_cast<std::size_t>(problem.sequences) * sizeof(std::int64_t) : 0;
+}
+
 /// Byte offsets into the backward pass's workspace, which begins with the states. Each is a multiple of 128.
 struct BackwardLayout {
   std::size_t state_gradients;
@@ -96,18 +101,18 @@ BackwardLayout lay_out_backward(const Problem& problem, const Inputs& inputs) {
 }  // namespace
 
 std::size_t chunk_forward_workspace_bytes(const Inputs& inputs, const Options& options) {
-  check_cuda_inputs(inputs, options);
-  return 0;
+  return forward_bytes(check_cuda_inputs(inputs, options), inputs);
 }
 
 std::size_t chunk_backward_workspace_bytes(const Inputs& inputs, const Options& options) {
   return lay_out_backward(check_cuda_inputs(inputs, options), inputs).end;
 }
 
-void chunk_forward(const Inputs& inputs, const Options& options, const Outputs& outputs, Workspace /*workspace*/,
+void chunk_forward(const Inputs& inputs, const Options& options, const Outputs& outputs, Workspace workspace,
                    Stream stream) {
   const Problem problem = check_cuda_inputs(inputs, options);
   check_cuda_outputs(problem, inputs, outputs);
+  check_workspace(workspace, forward_bytes(problem, inputs));
   const Launchers kernels = choose_kernels(problem, inputs);
   if (problem.sequences == 0) {
     return;
@@ -116,6 +121,9 @@ void chunk_forward(const Inputs& inputs, const Options& options, const Outputs& 
   scan.result = token_tensor(outputs.o);
   scan.last_state = state_tensor(outputs.final_state);
   scan.intermediate_states = state_tensor(outputs.intermediate_states);
+  if (outputs.intermediate_states.present() && inputs.cu_seqlens.present()) {
+    scan.first_intermediates = static_cast<std::int64_t*>(workspace.data);
+  }
   scan.intermediate_capacity = outputs.intermediate_states.shape[0];
   scan.chunks_per_intermediate = outputs.state_interval / kChunk;
   check_status(kernels.forward_scan(scan, stream), "launch the forward scan");

@@ -32,6 +32,7 @@ struct GradientStorage {
   alignas(16) float beta[kChunk];
   float raw_beta[kChunk];
   float warp_sums[2][kKeySize / kWarpSize][kWarpSize];
+  float2 group_sums[kChunk][kKeySize];  ///< dq and dk so far; allocated only if value heads share a key head
 };
 
 template <class T, int kKeySize>
@@ -47,26 +48,45 @@ class ChunkGradients {
         tokens_(segment.tokens_in(chunk)),
         chunk_slot_(segment.first_chunk_slot + chunk) {}
 
-  __device__ __forceinline__ void run(int key_head) {
-    start_copy(operands_.q, key_head, storage_.q, sizeof(storage_.q[0]), sizeof(storage_.q[0]));
-    start_copy(operands_.k, key_head, storage_.k, sizeof(storage_.k[0]), sizeof(storage_.k[0]));
-    for (int member = 0; member < operands_.values_per_key_head; ++member) {
-      const int head = key_head * operands_.values_per_key_head + member;
-      if (member > 0) __syncthreads();
-      load_value_head(head);
-      if (member == 0) measure_norms();
-      multiply_token_pairs(head);
-      store_value_gradients(head);
-      multiply_by_states(head);
-      __syncthreads();
-      propagate_through_decays(head);
+  /// Takes the `member`-th value head of a key head. They must come in order, with a barrier between two.
+  __device__ __forceinline__ void run(int key_head, int member) {
+    const int head = key_head * operands_.values_per_key_head + member;
+    if (member == 0) {
+      start_copy(operands_.q, key_head, storage_.q, sizeof(storage_.q[0]), sizeof(storage_.q[0]));
+      start_copy(operands_.k, key_head, storage_.k, sizeof(storage_.k[0]), sizeof(storage_.k[0]));
     }
-    store_query_and_key_gradients(key_head);
+    StateTiles tiles;
+    start_loads(head, tiles);
+    const HeadGate gate(operands_, head);
+    const float gate_offset = gate.offset(operands_, int64_t{head} * kKeySize + channel_);
+    finish_loads(head);
+
+    measure_norms();
+    multiply_token_pairs(head);
+    store_value_gradients(head);
+    multiply_by_states(head, tiles);
+    __syncthreads();
+
+    propagate_through_decays(head, gate, gate_offset);
+    if (member > 0) {
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) {
+        d_q_[i] += storage_.group_sums[i][channel_].x, d_k_[i] += storage_.group_sums[i][channel_].y;
+      }
+    }
+    if (member + 1 < operands_.values_per_key_head) {
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) storage_.group_sums[i][channel_] = {d_q_[i], d_k_[i]};
+    } else {
+      store_query_and_key_gradients(key_head);
+    }
   }
 
  private:
   using Storage = GradientStorage<T, kKeySize>;
   using Tokens = float[kChunk];
+  static constexpr int kTilesInFlight = kMinValueSize / 16;
+  using StateTiles = uint4[kTilesInFlight][2];  ///< of the state and of its gradient
   static constexpr int kThreads = kKeySize;
 
   /// Rows past the chunk's end become zeros.
@@ -89,7 +109,14 @@ class ChunkGradients {
     return checkpoint_of<kKeySize>(static_cast<const uint4*>(checkpoints), operands_, chunk_slot_, head);
   }
 
-  __device__ __forceinline__ void load_value_head(int head) {
+  __device__ __forceinline__ void load_state_tiles(int head, int value_step, int key_step, uint4 (&pair)[2]) const {
+    const int piece = checkpoint_tile<kKeySize>(value_step, key_step) + lane_;
+    pair[0] = __ldcs(checkpoint(params_.states, head) + piece);
+    pair[1] = __ldcs(checkpoint(params_.state_gradients, head) + piece);
+  }
+
+  /// Asks for everything at once: this warp's first tiles of the states come to registers, and the rest to L2.
+  __device__ __forceinline__ void start_loads(int head, StateTiles& tiles) const {
     const int gate_bytes = kKeySize * size_of(operands_.g.dtype), value_bytes = operands_.value_size * sizeof(T);
     start_copy(operands_.g, head, storage_.g, gate_bytes, gate_bytes);
     start_copy(params_.d_o, head, storage_.d_o, value_bytes, sizeof(storage_.d_o[0]));
@@ -101,6 +128,11 @@ class ChunkGradients {
                        checkpoint(channel_ == 0 ? params_.states : params_.state_gradients, head)),
                    "r"(kKeySize * value_bytes));
     }
+#pragma unroll
+    for (int i = 0; i < kTilesInFlight; ++i) load_state_tiles(head, i, 2 * warp_, tiles[i]);
+  }
+
+  __device__ __forceinline__ void finish_loads(int head) {
     if (channel_ < kChunk) {
       const int64_t at = offset_of(operands_.beta, batch_, first_token_ + channel_, head);
       const float raw = channel_ < tokens_ ? load_float(operands_.beta.data, operands_.beta.dtype, at) : 0;
@@ -205,25 +237,21 @@ class ChunkGradients {
   }
 
   /// S dO^T, S Y^T, dS W^T and the diagonal of S dS^T, for this warp's 32 channels.
-  __device__ __forceinline__ void multiply_by_states(int head) {
-    const uint4* const states = checkpoint(params_.states, head) + lane_;
-    const uint4* const gradients = checkpoint(params_.state_gradients, head) + lane_;
+  __device__ __forceinline__ void multiply_by_states(int head, StateTiles& tiles) {
+    const int value_steps = operands_.value_size / 16, end_key_step = 2 * warp_ + 2;
 #pragma unroll 1
-    for (int key_step = 2 * warp_; key_step < 2 * warp_ + 2; ++key_step) {
+    for (int key_step = 2 * warp_; key_step < end_key_step; ++key_step) {
       FloatTile by_d_o{}, by_y{}, by_w{}, by_gradient{};
 #pragma unroll 1
-      for (int first_step = 0; first_step < operands_.value_size / 16; first_step += 4) {
-        uint4 loaded[4][2];
+      for (int first_step = 0; first_step < value_steps; first_step += kTilesInFlight) {
+        const bool wraps = first_step + kTilesInFlight == value_steps;
+        const int next_step = wraps ? 0 : first_step + kTilesInFlight, next_key_step = key_step + wraps;
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          loaded[i][0] = __ldcs(states + checkpoint_tile<kKeySize>(first_step + i, key_step));
-          loaded[i][1] = __ldcs(gradients + checkpoint_tile<kKeySize>(first_step + i, key_step));
-        }
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
+        for (int i = 0; i < kTilesInFlight; ++i) {
           PackedTile state, gradient;
-          transpose(loaded[i][0], state);
-          transpose(loaded[i][1], gradient);
+          transpose(tiles[i][0], state);
+          transpose(tiles[i][1], gradient);
+          if (next_key_step < end_key_step) load_state_tiles(head, next_step + i, next_key_step, tiles[i]);
           multiply(by_d_o, state, storage_.d_o, first_step + i);
           multiply(by_y, state, storage_.y, first_step + i);
           multiply(by_w, gradient, storage_.w, first_step + i);
@@ -271,9 +299,7 @@ class ChunkGradients {
   ///
   /// A token's gate gets the terms that pass through it, and no others. The usual cumulative sum of q dq - k dk adds
   /// the others and takes them away again, which leaves only rounding error where a gate is strong.
-  __device__ __forceinline__ void propagate_through_decays(int head) {
-    const HeadGate gate(operands_, head);
-    const float offset = gate.offset(operands_, int64_t{head} * kKeySize + channel_);
+  __device__ __forceinline__ void propagate_through_decays(int head, const HeadGate& gate, float offset) {
     Tokens q, k, decay, d_log_decay{};
     load_normalized(q, k);
     visit_gates(gate, offset, [&](const HeadGate& g, int i, float x) { decay[i] = i < tokens_ ? g.decay(x) : 1; });
@@ -360,9 +386,9 @@ class ChunkGradients {
   const Operands& operands_;
   Storage& storage_;
   const int batch_, first_token_, tokens_, chunk_slot_;
-  const int channel_ = threadIdx.x;
-  const int lane_ = lane_index();
+  const int lane_ = unhoistable_lane_index();
   const int warp_ = warp_index();
+  const int channel_ = warp_ * kWarpSize + lane_;
 
   float norm_factor_of_lane_ = 1;  ///< of q's token `lane`, or k's token `lane` - 16
   Tokens d_q_{}, d_k_{};
@@ -377,13 +403,15 @@ __global__ void __launch_bounds__(kKeySize, 384 / kKeySize)
   const int key_head = blockIdx.x % key_heads, chunk_slot = blockIdx.x / key_heads;
   const Segment segment = segment_of_chunk_slot(operands, chunk_slot);
   const int chunk = chunk_slot - segment.first_chunk_slot;
-  if (chunk >= 0 && chunk < segment.chunks()) {
-    auto& storage = *reinterpret_cast<GradientStorage<T, kKeySize>*>(gradient_memory);
-    ChunkGradients<T, kKeySize>(params, storage, segment, chunk).run(key_head);
-  } else {
-    for (int member = 0; member < operands.values_per_key_head; ++member) {
+  auto& storage = *reinterpret_cast<GradientStorage<T, kKeySize>*>(gradient_memory);
+#pragma unroll 1
+  for (int member = 0; member < operands.values_per_key_head; ++member) {
+    if (chunk < 0 || chunk >= segment.chunks()) {
       store_gate_partials<kKeySize>(params, chunk_slot, key_head * operands.values_per_key_head + member, 0, 0);
+      continue;
     }
+    if (member > 0) __syncthreads();
+    ChunkGradients<T, kKeySize>(params, storage, segment, chunk).run(key_head, member);
   }
 }
 
@@ -391,11 +419,13 @@ template <class T, int kKeySize>
 cudaError_t launch_chunk_gradients(const GradientParams& params, cudaStream_t stream) {
   const Operands& operands = params.operands;
   const auto kernel = chunk_gradients_kernel<T, kKeySize>;
-  constexpr int kBytes = sizeof(GradientStorage<T, kKeySize>);
+  using Storage = GradientStorage<T, kKeySize>;
+  constexpr int kBytes = sizeof(Storage);
+  const int bytes = operands.values_per_key_head > 1 ? kBytes : kBytes - sizeof(Storage::group_sums);
   const cudaError_t status = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);
   if (status != cudaSuccess) return status;
   const int blocks = params.chunk_slots * (operands.value_heads / operands.values_per_key_head);
-  if (blocks > 0) kernel<<<blocks, kKeySize, kBytes, stream>>>(params);
+  if (blocks > 0) kernel<<<blocks, kKeySize, bytes, stream>>>(params);
   if (params.gate_partials != nullptr || operands.cu_seqlens.data != nullptr) {
     gradient_totals_kernel<T, kKeySize><<<operands.value_heads, kTotalsThreads, 0, stream>>>(params);
   }

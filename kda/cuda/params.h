@@ -14,8 +14,8 @@ namespace tercet::kda::cuda {
 constexpr int kChunk = 16;
 /// Bytes in a row of a shared-memory block, which is what the widest TMA swizzle spans.
 constexpr int kBlockRowBytes = 128;
-/// The values whose state one warpgroup holds.
-constexpr int kValuesPerWarpgroup = 64;
+/// V is one of these two, and is known only at run time.
+constexpr int kMinValueSize = 64;
 constexpr int kMaxValueSize = 128;
 
 /// [B, T, heads] or, with a last stride of 1, [B, T, heads, channels].
@@ -72,6 +72,7 @@ struct ScanParams {
   TokenTensor result;  ///< o, the residuals or their gradients
   StateTensor first_state, last_state;
   StateTensor intermediate_states;
+  std::int64_t* first_intermediates;  ///< [N], only for packed sequences: where each one's begin
   std::int64_t intermediate_capacity;
   int chunks_per_intermediate;
   void* checkpoints;  ///< [chunk slots, HV, K * V] in q's type, as the scan's registers hold them

@@ -19,12 +19,13 @@ template <class T, int kKeySize, Pass kPass>
 class ChunkPreparer {
  public:
   __device__ ChunkPreparer(const Operands& operands, const HeadGate& gate, ScanStorage<kKeySize>& storage,
-                           Slot<kKeySize>& slot, int warp, int tokens)
+                           const RingCursor<kKeySize>& ring, int warp, int tokens)
       : operands_(operands),
         gate_(gate),
         gate_offset_(storage.gate_offset),
         key_products_(storage.key_products[warp]),
-        slot_(slot),
+        first_decay_(ring.first_decay()),
+        slot_(ring.slot()),
         tokens_(tokens) {}
 
   /// `beta_bits` is the raw beta of token lane % 16.
@@ -124,10 +125,9 @@ class ChunkPreparer {
                                          pack<T>(x[0][2], x[0][3]), pack<T>(x[1][2], x[1][3])});
   }
 
-  /// Gives each token's decay, and stores the whole chunk's. That one comes from the sum of the logs, since a product
-  /// of numbers near 1 would round a slow gate 16 times, and the state would gather those errors.
+  /// The base-2 log of each token's decay.
   template <class G, Gate kForm>
-  __device__ __forceinline__ void compute_decays(int step, Halves& decays) const {
+  __device__ __forceinline__ void compute_log_decays(int step, Halves& logs) const {
     Halves g;
     if constexpr (std::is_same_v<G, float>) {
 #pragma unroll
@@ -143,22 +143,35 @@ class ChunkPreparer {
       load_blocks(step_row(slot_.writes[step / 4], step), packed);
       to_halves(packed, g);
     }
-    float offsets[4], log_sums[4];
+    float offsets[4];
     load_columns(gate_offset_ + 16 * step, offsets);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      float logs[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const float x = kForm == Gate::precomputed ? g[half][i] : g[half][i] * gate_.slope + offsets[i];
-        logs[half] = (row_ + 8 * half < tokens_ ? gate_.gain : 0) * HeadGate::shape(kForm, x);
-        decays[half][i] = fast_exp2(logs[half]);
+        logs[half][i] = (row_ + 8 * half < tokens_ ? gate_.gain : 0) * HeadGate::shape(kForm, x);
       }
-      log_sums[i] = logs[0] + logs[1];
+    }
+  }
+
+  /// Gives each token's decay, and stores the whole chunk's. That one comes from the sum of the logs, since a product
+  /// of numbers near 1 would round a slow gate 16 times, and the state would gather those errors.
+  __device__ __forceinline__ void exponentiate(int step, Halves& logs, Halves& decays) const {
+    const int first_channel = 16 * step + lane_ % 4 * 4;
+    float log_sums[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      decays[0][i] = fast_exp2(logs[0][i]), decays[1][i] = fast_exp2(logs[1][i]);
+      if (kDefersFirstDecay<T, kPass> && row_ == 0) {
+        first_decay_[first_channel + i] = decays[0][i];
+        logs[0][i] = 0, decays[0][i] = 1;
+      }
+      log_sums[i] = logs[0][i] + logs[1][i];
     }
     float log_sum = scatter_sums<4>(log_sums);
     log_sum += __shfl_xor_sync(kAllLanes, log_sum, 16);
-    if (row_ < 4) slot_.decay[16 * step + lane_ % 4 * 4 + row_] = fast_exp2(log_sum);
+    if (row_ < 4) slot_.decay[first_channel + row_] = fast_exp2(log_sum);
   }
 
   /// Adds the products of 8 later keys and queries with 8 earlier keys: two floats of each.
@@ -171,10 +184,11 @@ class ChunkPreparer {
 
   /// At each level the chunk is cut into spans of 2^level tokens. `read_k` and `read_q` have decayed since their span's
   /// start, `write_k` to its end, and `span` is the decay over all of it. Neighbouring spans meet, then merge.
-  __device__ __forceinline__ void decay_step(int step, Halves& span) {
+  __device__ __forceinline__ void decay_step(int step, Halves& logs) {
     PackedTile packed_k, packed_q;
     load_step(step, packed_k, packed_q);
-    Halves read_k, read_q, write_k;
+    Halves span, read_k, read_q, write_k;
+    exponentiate(step, logs, span);
     to_halves(packed_k, write_k);
     to_halves(packed_q, read_q);
 #pragma unroll
@@ -196,9 +210,8 @@ class ChunkPreparer {
         for (int i = 0; i < 4; ++i) {
           const float neighbour = __shfl_xor_sync(kAllLanes, span[half][i], 4 << level);
           span[half][i] *= neighbour;
-          multiply_if(later, read_k[half][i], neighbour);
-          multiply_if(later, read_q[half][i], neighbour);
-          multiply_if(!later, write_k[half][i], neighbour);
+          if (later) read_k[half][i] *= neighbour, read_q[half][i] *= neighbour;
+          if (!later) write_k[half][i] *= neighbour;
         }
       }
     }
@@ -215,24 +228,20 @@ class ChunkPreparer {
     store_step(slot_.writes[step / 4], step, write_k);
   }
 
-  static __device__ __forceinline__ void multiply_if(bool condition, float& value, float factor) {
-    if (condition) value *= factor;
-  }
-
   /// The next step's gate is computed beside this step's products, so that both pipes have work.
   template <class G, Gate kForm>
   __device__ __forceinline__ void decay_all_steps() {
-    Halves decays;
-    compute_decays<G, kForm>(0, decays);
+    Halves logs;
+    compute_log_decays<G, kForm>(0, logs);
 #pragma unroll 1
     for (int step = 0; step < kSteps - 1; ++step) {
       Halves next;
-      compute_decays<G, kForm>(step + 1, next);
-      decay_step(step, decays);
+      compute_log_decays<G, kForm>(step + 1, next);
+      decay_step(step, logs);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) decays[i / 4][i % 4] = next[i / 4][i % 4];
+      for (int i = 0; i < 8; ++i) logs[i / 4][i % 4] = next[i / 4][i % 4];
     }
-    decay_step(kSteps - 1, decays);
+    decay_step(kSteps - 1, logs);
   }
 
   template <class G>
@@ -329,6 +338,7 @@ class ChunkPreparer {
   const HeadGate& gate_;
   const float* gate_offset_;
   float (*key_products_)[8];
+  float* first_decay_;
   Slot<kKeySize>& slot_;
   const int tokens_;
   const int lane_ = unhoistable_lane_index();

@@ -65,7 +65,7 @@ __device__ __forceinline__ void prepare_chunks(const Operands& operands, ScanSto
     const uint32_t beta_bits =
         load_bits(operands.beta.data, operands.beta.dtype, offset_of(operands.beta, segment.batch, token, head));
     ring.wait_until_loaded();
-    ChunkPreparer<T, kKeySize, kPass>(operands, gate, storage, ring.slot(), warp, tokens).run(beta_bits);
+    ChunkPreparer<T, kKeySize, kPass>(operands, gate, storage, ring, warp, tokens).run(beta_bits);
     ring.mark_prepared();
   }
 }
@@ -111,6 +111,7 @@ cudaError_t launch_scan(const ScanParams& params, cudaStream_t stream) {
   constexpr int kBytes = sizeof(ScanStorage<kKeySize>);
   const cudaError_t status = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);
   if (status != cudaSuccess) return status;
+  if (params.first_intermediates != nullptr) number_intermediates_kernel<<<1, kWarpSize, 0, stream>>>(params);
   kernel<<<params.operands.sequences * params.operands.value_heads, kScanThreads, kBytes, stream>>>(params);
   return cudaGetLastError();
 }

@@ -16,6 +16,11 @@ constexpr int kStateWarps = kMaxValueSize / 16;
 constexpr int kPrepareWarps = 7;
 constexpr int kScanThreads = (kStateWarps + kPrepareWarps + 1) * kWarpSize;
 
+/// In reverse, every term of a step passes through the decay of the chunk's first token. A strong one would take them
+/// all below float16's range, so it is left out of the operands and applied to the float32 result.
+template <class T, Pass kPass>
+constexpr bool kDefersFirstDecay = kIsHalf<T> && kPass == Pass::reverse;
+
 /// 16 tokens by 128 bytes, with TMA's 128-byte swizzle.
 struct alignas(1024) Block {
   uint4 pieces[kChunk][kBlockRowBytes / 16];
@@ -54,10 +59,11 @@ struct Slot {
 
 template <int kKeySize>
 struct ScanStorage {
-  static constexpr int kMaxSlots = 12;
+  static constexpr int kMaxSlots = 11;
 
   Slot<kKeySize> slots[kMaxSlots];
   float key_products[kPrepareWarps][24][8];  ///< each preparing warp's matrix to invert, laid out as a Triangle
+  float first_decay[kMaxSlots][kKeySize];    ///< in fragment order; see kDefersFirstDecay
   uint4 result_rows[kStateWarps][kWarpSize];
   float gate_offset[kKeySize];  ///< in fragment order
   cutlass::arch::ClusterTransactionBarrier loaded[kMaxSlots];
@@ -80,6 +86,8 @@ class RingCursor {
     const int bytes = wide_ ? kWideSlotBytes : static_cast<int>(sizeof(Slot<kKeySize>));
     return *reinterpret_cast<Slot<kKeySize>*>(reinterpret_cast<char*>(storage_.slots) + index_ * bytes);
   }
+
+  __device__ __forceinline__ float* first_decay() const { return storage_.first_decay[index_]; }
 
   __device__ __forceinline__ void advance(int steps) {
     const int slots = wide_ ? kWideSlots : ScanStorage<kKeySize>::kMaxSlots;

@@ -3,6 +3,7 @@
 #include "cuda/checkpoint.cuh"
 #include "cuda/ptx/warp.cuh"
 #include "cuda/ptx/warpgroup.cuh"
+#include "cuda/scan/intermediates.cuh"
 #include "cuda/scan/ring.cuh"
 #include "cuda/segment.cuh"
 
@@ -23,7 +24,7 @@ class StateScan {
     RingCursor<kKeySize> ring(storage_, params_.operands.g.dtype, 0);
     const bool keeps_intermediates = kPass == Pass::forward && params_.intermediate_states.data != nullptr;
     const int interval = keeps_intermediates ? params_.chunks_per_intermediate : segment_.chunks();
-    int64_t intermediate = keeps_intermediates ? count_earlier_intermediates() : 0;
+    int64_t intermediate = keeps_intermediates ? first_intermediate() : 0;
     for (int step = 0; step < segment_.chunks(); step += interval) {
       if (keeps_intermediates) store_intermediate(intermediate++);
       walk(ring, step, min(step + interval, segment_.chunks()));
@@ -62,6 +63,7 @@ class StateScan {
       }
       store_result(result, results + chunk * kChunk * params_.result.token_stride, segment_.tokens_in(chunk));
       finish_products(state_);
+      if constexpr (kDefersFirstDecay<T, kPass>) decay_state(ring.first_decay());
       ring.release();
     }
   }
@@ -73,7 +75,7 @@ class StateScan {
     float recalled[kColumns / 2]{};
     start_products([&] { Reads(slot.reads).template contract_channels<kColumns>(rounded, recalled, false); }, rounded,
                    recalled);
-    decay_state(slot);
+    decay_state(slot.decay);
     PackedTile packed;
     FloatTile residual;
     float key_factor[4];
@@ -118,7 +120,7 @@ class StateScan {
     finish_products(result);
     pack_remainder<T>(state_, rounded, rounded);
     start_products([&] { recall(true); }, rounded, result);
-    decay_state(slot);
+    decay_state(slot.decay);
     PackedTile d_o, scores;
     load_values(slot, d_o);
     load_triangle<true>(slot.scores, scores);
@@ -144,10 +146,10 @@ class StateScan {
     start_products(issue, through_keys, through_queries, state_);
   }
 
-  __device__ __forceinline__ void decay_state(const Slot<kKeySize>& slot) {
+  __device__ __forceinline__ void decay_state(const float* decay) {
 #pragma unroll
     for (int step = 0; step < kKeySize / 16; ++step) {
-      scale_columns(slot.decay + 16 * step, state_ + 8 * step, state_ + 8 * step);
+      scale_columns(decay + 16 * step, state_ + 8 * step, state_ + 8 * step);
     }
   }
 
@@ -228,14 +230,9 @@ class StateScan {
     visit_state<float>(params_.first_state, segment_.sequence, [](float* stored, float& held) { held = *stored; });
   }
 
-  __device__ uint32_t count_earlier_intermediates() const {
-    const int interval = params_.chunks_per_intermediate;
-    uint32_t count = 0;
-#pragma unroll 1
-    for (int sequence = lane_; sequence < segment_.sequence; sequence += kWarpSize) {
-      count += (segment_of_sequence(params_.operands, sequence).chunks() + interval - 1) / interval;
-    }
-    return __reduce_add_sync(kAllLanes, count);
+  __device__ int64_t first_intermediate() const {
+    return params_.first_intermediates != nullptr ? params_.first_intermediates[segment_.sequence]
+                                                  : int64_t{segment_.sequence} * count_intermediates(params_, segment_);
   }
 
   __device__ __forceinline__ void store_intermediate(int64_t index) {
