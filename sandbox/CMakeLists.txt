@@ -1,0 +1,55 @@
+find_package(SQLite3 REQUIRED)
+find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+find_package(nlohmann_json 3.11 REQUIRED)
+find_package(spdlog REQUIRED)
+
+set(TERCET_SANDBOX_ROOT "${CMAKE_CURRENT_SOURCE_DIR}")
+
+# tercet_sandbox_part(NAME SOURCES ... LIBRARIES ...) makes the library tercet_sandbox_NAME.
+function(tercet_sandbox_part name)
+  cmake_parse_arguments(PARSE_ARGV 1 part "" "" "SOURCES;LIBRARIES")
+  add_library(tercet_sandbox_${name} STATIC ${part_SOURCES})
+  target_include_directories(tercet_sandbox_${name} PUBLIC "${TERCET_SANDBOX_ROOT}")
+  target_link_libraries(tercet_sandbox_${name} PUBLIC ${part_LIBRARIES})
+  tercet_enable_warnings(tercet_sandbox_${name})
+  target_compile_options(tercet_sandbox_${name} PUBLIC -Wno-missing-field-initializers)
+endfunction()
+
+# tercet_sandbox_test(NAME SOURCES ... LIBRARIES ...) makes the test program tercet_sandbox_NAME_test.
+function(tercet_sandbox_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 test "" "" "SOURCES;LIBRARIES")
+  if(TERCET_BUILD_TESTS)
+    list(TRANSFORM test_SOURCES PREPEND "${TERCET_SANDBOX_ROOT}/tests/")
+    add_executable(tercet_sandbox_${name}_test ${test_SOURCES})
+    target_link_libraries(tercet_sandbox_${name}_test PRIVATE ${test_LIBRARIES} GTest::gtest_main)
+    tercet_enable_warnings(tercet_sandbox_${name}_test)
+    gtest_discover_tests(tercet_sandbox_${name}_test DISCOVERY_MODE PRE_TEST)
+  endif()
+endfunction()
+
+# tercet_sandbox_embed(LIBRARY FUNCTION PROGRAM) gives LIBRARY `std::string_view tercet::sandbox::FUNCTION()`, the
+# bytes of the target PROGRAM. So tercet-sandbox is one file, and an unprivileged VMM needs no access to its folder.
+function(tercet_sandbox_embed library function program)
+  set(source "${CMAKE_CURRENT_BINARY_DIR}/${function}.cc")
+  set(file "$<TARGET_FILE:${program}>")
+  file(READ "${TERCET_SANDBOX_ROOT}/os/embedded.cpp.in" template)
+  string(CONFIGURE "${template}" contents @ONLY)
+  file(GENERATE OUTPUT "${source}.in" CONTENT "${contents}")
+  add_custom_command(OUTPUT "${source}" DEPENDS ${program} "${source}.in"
+                     COMMAND "${CMAKE_COMMAND}" -E copy "${source}.in" "${source}")
+  set_source_files_properties("${source}" PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  target_sources(${library} PRIVATE "${source}")
+endfunction()
+
+# For programs and libraries that run inside a guest or a VMM: stripped, and never with the sanitizers' runtime.
+function(tercet_sandbox_foreign target)
+  target_include_directories(${target} PRIVATE "${TERCET_SANDBOX_ROOT}")
+  tercet_enable_warnings(${target})
+  target_compile_options(${target} PRIVATE -fno-sanitize=all -Wno-missing-field-initializers)
+  target_link_options(${target} PRIVATE -fno-sanitize=all -s)
+endfunction()
+
+set(TERCET_SANDBOX_PARTS os protocol guest image net snapshot vm manager api cli CACHE STRING "")
+foreach(part IN LISTS TERCET_SANDBOX_PARTS)
+  add_subdirectory(${part})
+endforeach()

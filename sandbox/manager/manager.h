@@ -1,0 +1,108 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "manager/sandbox_info.h"
+#include "net/network.h"
+#include "os/error.h"
+#include "os/tool.h"
+#include "protocol/guest_link.h"
+#include "protocol/usage.h"
+
+namespace tercet::sandbox {
+
+struct ManagerOptions {
+  std::filesystem::path state;
+  std::filesystem::path cache;       // downloads, the guest's kernel and the base image; servers may share it
+  std::string accelerator = "auto";  // "auto", "kvm" or "tcg"
+  Shape shape;                       // of templates that are built on first use
+  int spare_machines = 16;           // VMM processes that are started ahead
+  std::string image_metadata_key;    // if a new sandbox has this metadata, its value names the image
+  bool local_images = false;         // whether a sandbox's template name may be a path on the host
+  NetworkOptions network;
+  Progress progress;  // of builds on first use
+};
+
+// A running guest. Its sandbox is not idle while this lives.
+struct GuestLease {
+  SandboxInfo sandbox;
+  std::shared_ptr<GuestLink> link;
+  std::shared_ptr<void> activity;
+};
+
+struct UsageSample {
+  WallTime at;
+  GuestUsage usage;
+};
+
+struct SnapshotReport {
+  SnapshotInfo snapshot;
+  std::chrono::microseconds stall{};  // how long the guest stood still
+  std::uint64_t written_bytes = 0;
+};
+
+struct ForkReport {
+  std::vector<std::variant<SandboxInfo, Error>> forks;
+  std::chrono::microseconds stall{};
+};
+
+struct ManagerStatus {
+  std::string accelerator;  // "kvm" or "tcg"
+  std::string accelerator_reason;
+  std::string network;  // "namespaces" or "user"
+  std::size_t running = 0;
+  std::size_t paused = 0;
+  std::size_t spare_machines = 0;
+  std::size_t layers = 0;
+  std::uint64_t layer_bytes = 0;
+  std::uint64_t crashes = 0;
+};
+
+// Every sandbox of one state folder. All methods are thread-safe, block until done, and throw Error.
+class Manager {
+ public:
+  // Locks the folder (Fault::conflict if it is in use), adopts running machines and restores crashed ones.
+  explicit Manager(ManagerOptions options);
+  // Pauses running sandboxes so that the next start resumes them, and leaves no process behind.
+  ~Manager();
+
+  SandboxInfo create(const SandboxOptions& options, std::chrono::seconds timeout);
+  SandboxInfo get(const std::string& id) const;
+  std::vector<SandboxInfo> list() const;
+  void remove(const std::string& id);
+  void set_timeout(const std::string& id, std::chrono::seconds timeout);
+  void set_outbound(const std::string& id, bool allowed);
+
+  // Durable on return. False if it was paused already. Without memory, it boots afresh from its disk on resume.
+  bool pause(const std::string& id, bool keep_memory = true);
+  // False if it was running already; then the timeout is only ever extended.
+  bool resume(const std::string& id, std::chrono::seconds timeout);
+  ForkReport fork(const std::string& id, int count, std::chrono::seconds timeout);
+
+  // Durable on return. A name that is in use moves to the new snapshot.
+  SnapshotReport snapshot(const std::string& id, const std::string& name = "");
+  std::vector<SnapshotInfo> snapshots() const;  // templates too, newest first
+  void remove_snapshot(const std::string& id_or_name);
+  // Fetches the image anew, and boots it once. The name may be the image's own.
+  SnapshotInfo build_template(const std::string& name, const std::string& image, std::optional<Shape> shape,
+                              const Progress& progress);
+
+  // Resumes the sandbox if it may do so by itself; otherwise a paused one is Fault::conflict.
+  GuestLease guest(const std::string& id);
+  std::vector<UsageSample> usage(const std::string& id);  // oldest first
+  std::string console(const std::string& id) const;       // the end of the guest kernel's log
+
+  ManagerStatus status() const;
+  const ManagerOptions& options() const;
+
+ private:
+  class Parts;
+  std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace tercet::sandbox
