@@ -52,17 +52,23 @@ struct HttpRequest {
 // A failure with a status of its own. Unless its answer has begun, the server sends {"code", "message"}.
 class HttpError : public std::runtime_error {
  public:
-  HttpError(int status, const std::string& message) : std::runtime_error(message), status_(status) {}
+  HttpError(int status, const std::string& message, const char* kind = "")
+      : std::runtime_error(message), status_(status), kind_(kind) {}
   int status() const { return status_; }
+  std::string_view kind() const { return kind_; }  // sent as "error_code", if not empty
 
  private:
   int status_;
+  const char* kind_;
 };
 
-class HttpConnection;
+// Any failure, as a client is told of it. `unavailable` is the status of Fault::unavailable.
+HttpError as_http_error(const std::exception& failure, int unavailable = 502);
+
+struct HttpConnection;
 
 // One request and its answer. One thread may read the body while another writes the answer.
-// A client that has gone, or reads nothing for minutes, makes a write throw Error(Fault::unavailable).
+// A client that has gone, or reads nothing for an hour, makes a write throw Error(Fault::unavailable).
 class HttpExchange {
  public:
   HttpExchange(HttpConnection& connection, HttpRequest request);
@@ -75,8 +81,10 @@ class HttpExchange {
   // 0 at the end. The first read answers `Expect: 100-continue`. A broken or stalled body is HttpError 400 or 408.
   std::size_t read_body(std::span<char> into);
   std::string read_whole_body(std::size_t limit);  // HttpError 413 past the limit
+  void cancel_reading();                           // from another thread: a read that waits for the client throws
 
   void respond(int status, const HttpHeaders& headers, std::string_view body = {});
+  void respond_json(int status, std::string_view text, HttpHeaders headers = {});
 
   // An answer in pieces, chunked unless its length is known. Each call is sent at once. If the handler returns or
   // throws before end_response(), the connection is cut, so that the client never takes a part for the whole.

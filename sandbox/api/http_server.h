@@ -1,0 +1,47 @@
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+#include <set>
+#include <thread>
+
+#include "api/http_connection.h"
+
+namespace tercet::sandbox {
+
+struct Listener {
+  Fd socket;
+  std::string host;  // as given; an IPv6 address is in brackets
+  std::uint16_t port = 0;
+};
+
+// Takes HOST:PORT. Port 0 picks a free one. Clients queue until a server takes the listener.
+Listener listen_on(const std::string& address);
+
+// Serves each connection on a thread of its own.
+class HttpServer {
+ public:
+  using Handler = std::function<void(HttpExchange&)>;
+
+  HttpServer(Fd listener, Handler handler, HttpLimits limits = {});
+  // Takes no more requests, tells the handlers that their clients have gone, and waits for them.
+  ~HttpServer();
+
+ private:
+  void accept_clients();
+  void admit(Fd client);
+  void serve(int client) const;
+  void handle(HttpExchange& exchange) const;
+
+  Fd listener_;
+  Handler handler_;
+  HttpLimits limits_;
+  std::atomic<bool> stopping_ = false;
+  std::mutex mutex_;
+  std::condition_variable client_left_;
+  std::set<int> clients_;
+  std::thread acceptor_;
+};
+
+}  // namespace tercet::sandbox
