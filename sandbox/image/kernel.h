@@ -1,0 +1,22 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "os/tool.h"
+
+namespace tercet::sandbox {
+
+struct Kernel {
+  std::filesystem::path image;
+  std::string release;
+  std::filesystem::path modules;
+};
+
+// Reads the release from a vmlinuz, and looks for its modules around it.
+Kernel inspect_kernel(const std::filesystem::path& image);
+
+// Unpacks the distribution's kernel for virtual machines in an empty folder, without installing it.
+Kernel download_kernel(const std::filesystem::path& folder, const Progress& progress);
+
+}  // namespace tercet::sandbox
