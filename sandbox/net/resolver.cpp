@@ -1,0 +1,39 @@
+#include "net/resolver.h"
+
+#include <arpa/inet.h>
+
+#include <fstream>
+#include <sstream>
+
+namespace tercet::sandbox {
+
+std::string choose_resolver(std::string_view resolv_conf) {
+  if (resolv_conf.starts_with("\xEF\xBB\xBF")) resolv_conf.remove_prefix(3);
+  std::istringstream lines{std::string(resolv_conf)};
+  std::string first_ipv6;
+  for (std::string line; std::getline(lines, line);) {
+    std::string keyword;
+    std::string address;
+    std::istringstream(line.substr(0, line.find_first_of("#;"))) >> keyword >> address;
+    if (keyword != "nameserver") continue;
+    if (parse_ipv4(address)) return address == "0.0.0.0" ? "127.0.0.1" : address;
+    in6_addr parsed{};
+    if (first_ipv6.empty() && inet_pton(AF_INET6, address.substr(0, address.find('%')).c_str(), &parsed) == 1)
+      first_ipv6 = address;
+  }
+  return first_ipv6.empty() ? "127.0.0.1" : first_ipv6;
+}
+
+std::string host_resolver() {
+  std::ostringstream contents;
+  contents << std::ifstream("/etc/resolv.conf").rdbuf();
+  return choose_resolver(contents.str());
+}
+
+std::optional<Ipv4> parse_ipv4(const std::string& text) {
+  in_addr address{};
+  if (inet_pton(AF_INET, text.c_str(), &address) != 1) return std::nullopt;
+  return ntohl(address.s_addr);
+}
+
+}  // namespace tercet::sandbox

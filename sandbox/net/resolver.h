@@ -1,0 +1,18 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "net/addresses.h"
+
+namespace tercet::sandbox {
+
+// The first IPv4 name server in a resolv.conf, which is libslirp's choice too; else the first IPv6 one; else the
+// loopback, as for the C library.
+std::string choose_resolver(std::string_view resolv_conf);
+std::string host_resolver();
+
+std::optional<Ipv4> parse_ipv4(const std::string& text);
+
+}  // namespace tercet::sandbox
