@@ -24,6 +24,7 @@ struct ManagerOptions {
   int spare_machines = 16;           // VMM processes that are started ahead
   std::string image_metadata_key;    // if a new sandbox has this metadata, its value names the image
   bool local_images = false;         // whether a sandbox's template name may be a path on the host
+  bool ephemeral = false;            // sandboxes end with this process, however it ends; templates stay
   NetworkOptions network;
   Progress progress;  // of builds on first use
 };

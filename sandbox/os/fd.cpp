@@ -141,6 +141,19 @@ void replace_file(const std::filesystem::path& path, std::string_view contents, 
   sync_folder(std::filesystem::absolute(path).parent_path());
 }
 
+void make_folder(const std::filesystem::path& folder, unsigned mode) {
+  std::filesystem::path reached;
+  for (const std::filesystem::path& part : folder) {
+    reached /= part;
+    std::error_code ignored;
+    if (mkdir(reached.c_str(), mode) == 0) continue;
+    const int cause = errno;
+    if (std::filesystem::is_directory(reached, ignored)) continue;
+    errno = cause;
+    throw_errno("create the folder " + reached.string());
+  }
+}
+
 void sync_folder(const std::filesystem::path& folder) {
   if (fsync(open_file(folder, O_RDONLY | O_DIRECTORY).get()) < 0) throw_errno("sync " + folder.string());
 }

@@ -57,6 +57,8 @@ void receive_all(int socket, std::span<char> into, Deadline deadline);
 std::string read_file(const std::filesystem::path& path);
 // After a crash the path holds the old contents or the new.
 void replace_file(const std::filesystem::path& path, std::string_view contents, unsigned mode = 0600);
+// With its parents. A folder that exists keeps its mode.
+void make_folder(const std::filesystem::path& folder, unsigned mode = 0700);
 void sync_folder(const std::filesystem::path& folder);
 
 std::string random_bytes(std::size_t count);

@@ -1,0 +1,6 @@
+tercet_sandbox_part(
+  manager
+  SOURCES booter.cpp caretaker.cpp catalog.cpp database.cpp guest_disk.cpp manager.cpp records.cpp sandbox.cpp
+          services.cpp spare_pool.cpp templates.cpp
+  LIBRARIES tercet_sandbox_guest tercet_sandbox_image tercet_sandbox_net tercet_sandbox_protocol tercet_sandbox_vm
+            SQLite::SQLite3)

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <filesystem>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "manager/database.h"
+#include "manager/records.h"
+#include "snapshot/snapshot.h"
+
+namespace tercet::sandbox {
+
+// The durable list of sandboxes, templates and snapshots. Thread-safe. A manifest goes when nothing refers to it.
+class Catalog {
+ public:
+  explicit Catalog(const std::filesystem::path& file);
+
+  // Both leave out, and log, a record that fails its checksum. Its layers are kept.
+  std::vector<SandboxRecord> sandboxes();
+  std::vector<SourceRecord> sources();
+  std::optional<SourceRecord> find_source(const std::string& id_or_name);
+
+  // Stores the record if its generation is the stored one (0 for a new sandbox), and advances that. `head` is needed
+  // if the record's head has changed. `source` is committed with it, and refers to the same snapshot.
+  void put(SandboxRecord& record, Sync sync, const StoredSnapshot* head = nullptr,
+           const SourceRecord* source = nullptr);
+  void put(const SourceRecord& source, const StoredSnapshot& snapshot);  // replaces one of the same name
+  void remove_sandbox(const std::string& id);
+  void remove_source(const std::string& id);
+
+  StoredSnapshot open(const std::string& snapshot, LayerStore& store);
+  std::set<std::string> referenced_layers();
+  std::int64_t revision();  // differs after any change
+
+ private:
+  void insert(const StoredSnapshot& snapshot);
+  void insert(const SourceRecord& source);
+
+  std::mutex mutex_;
+  Database database_;
+};
+
+}  // namespace tercet::sandbox

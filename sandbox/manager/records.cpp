@@ -1,0 +1,67 @@
+#include "manager/records.h"
+
+#include <nlohmann/json.hpp>
+
+// The names in this file are the stored format.
+namespace nlohmann {
+
+template <>
+struct adl_serializer<std::chrono::seconds> {
+  static void to_json(json& field, std::chrono::seconds value) { field = value.count(); }
+  static void from_json(const json& field, std::chrono::seconds& value) {
+    value = std::chrono::seconds(field.get<std::int64_t>());
+  }
+};
+
+template <>
+struct adl_serializer<tercet::sandbox::WallTime> {
+  static void to_json(json& field, tercet::sandbox::WallTime value) {
+    field = std::chrono::nanoseconds(value.time_since_epoch()).count();
+  }
+  static void from_json(const json& field, tercet::sandbox::WallTime& value) {
+    value = tercet::sandbox::WallTime(std::chrono::nanoseconds(field.get<std::int64_t>()));
+  }
+};
+
+template <>
+struct adl_serializer<std::optional<bool>> {
+  static void to_json(json& field, std::optional<bool> value) { field = value ? json(*value) : json(); }
+  static void from_json(const json& field, std::optional<bool>& value) {
+    value = field.is_null() ? std::nullopt : std::optional(field.get<bool>());
+  }
+};
+
+}  // namespace nlohmann
+
+namespace tercet::sandbox {
+
+// NOLINTBEGIN(modernize-avoid-c-arrays, misc-use-internal-linkage, modernize-type-traits): inside the library's macros
+NLOHMANN_JSON_SERIALIZE_ENUM(Phase, {{Phase::paused, "paused"}, {Phase::running, "running"}, {Phase::dozing, "dozing"}})
+NLOHMANN_JSON_SERIALIZE_ENUM(OnTimeout, {{OnTimeout::pause, "pause"},
+                                         {OnTimeout::kill, "kill"},
+                                         {OnTimeout::pause_without_memory, "pause_without_memory"}})
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Shape, cpus, memory_mib, disk_mib)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ProcessDefaults, environment, user, folder)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SandboxOptions, template_name, metadata, environment, on_timeout, auto_resume,
+                                   outbound, secure, public_traffic, proxy_host_mask, pause_when_idle, snapshot_every)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SandboxInfo, id, template_id, options, shape, defaults, timeout, started_at, ends_at,
+                                   access_token, traffic_token, crashes)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SandboxRecord, info, phase, head_is_template, machine, address)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SnapshotInfo, id, name, sandbox_id, image, shape, created_at)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SourceRecord, info, defaults, requirements, image_digest, image_layer, automatic)
+// NOLINTEND(modernize-avoid-c-arrays, misc-use-internal-linkage, modernize-type-traits)
+
+namespace {
+
+std::string record_text(const nlohmann::json& fields) {
+  return fields.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);  // a path need not be UTF-8
+}
+
+}  // namespace
+
+std::string encode_record(const SandboxRecord& record) { return record_text(record); }
+std::string encode_record(const SourceRecord& record) { return record_text(record); }
+SandboxRecord decode_sandbox(const std::string& text) { return nlohmann::json::parse(text); }
+SourceRecord decode_source(const std::string& text) { return nlohmann::json::parse(text); }
+
+}  // namespace tercet::sandbox

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "manager/sandbox_info.h"
+
+namespace tercet::sandbox {
+
+enum class Phase : std::uint8_t {
+  running,  // without a machine, it is waiting to be restored after a crash or a server's stop
+  dozing,   // paused for being idle: any request wakes it, and its timeout runs on
+  paused,
+};
+
+// What the catalog keeps of a sandbox.
+struct SandboxRecord {
+  SandboxInfo info;
+  Phase phase = Phase::running;
+  std::string head;  // the last snapshot, which its machine builds on
+  bool head_is_template = false;
+  std::string machine;
+  std::uint16_t address = 0;  // the low half of the guest's IPv4 address
+  std::int64_t generation = 0;
+};
+
+// What the catalog keeps of a template, or of a snapshot that a user asked for.
+struct SourceRecord {
+  SnapshotInfo info;
+  ProcessDefaults defaults;
+  std::string snapshot;
+  std::string requirements;  // of its MachineKind
+  std::string image_digest;
+  std::string image_layer;
+  bool automatic = false;  // built on first use, so it follows the server's default shape
+
+  bool is_template() const { return info.sandbox_id.empty(); }
+};
+
+// As JSON. `head`, `snapshot` and `generation` are columns of their own.
+std::string encode_record(const SandboxRecord& record);
+std::string encode_record(const SourceRecord& record);
+SandboxRecord decode_sandbox(const std::string& text);
+SourceRecord decode_source(const std::string& text);
+
+}  // namespace tercet::sandbox

@@ -1,0 +1,105 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "manager/services.h"
+
+namespace tercet::sandbox {
+
+// One sandbox's life. Every change of phase is here: it is committed to the catalog first, and then takes effect.
+//
+//            pause, timeout            idle
+//   paused <---------------- running --------> dozing      A running sandbox whose machine has gone is restored from
+//          ---------------->         <--------             its head. Any phase can end in removal.
+//            resume, request           request
+//
+// Thread-safe. Transitions take turns; info() and leases on a running guest do not wait for them.
+class Sandbox : public std::enable_shared_from_this<Sandbox> {
+ public:
+  Sandbox(Services& services, SandboxRecord record);
+
+  void start(const StoredSnapshot& origin);  // a new sandbox
+  std::string adopt();                       // after a restart; returns the id of its machine, if it still has one
+  void suspend();                            // for the server's stop: the next server restores it
+
+  SandboxInfo info() const;
+  bool removed() const;
+
+  void remove();
+  void set_timeout(std::chrono::seconds timeout);
+  void set_outbound(bool allowed);
+  bool pause(bool keep_memory);
+  bool resume(std::chrono::seconds timeout);
+
+  struct Checkpoint {
+    StoredSnapshot snapshot;
+    std::chrono::microseconds stall{};
+  };
+  // Of a sandbox that is not running, its head. `source` is completed, and committed with it.
+  Checkpoint checkpoint(SourceRecord* source);
+
+  GuestLease lease();
+  std::vector<UsageSample> usage();
+  std::string console();
+
+  // Timeouts, idleness, crashes, and snapshots and samples that are due. The first is quick and never waits.
+  bool needs_care();
+  void care();
+
+ private:
+  enum class Chore : std::uint8_t { none, recover, expire, restore, doze, checkpoint, sample };
+
+  std::unique_lock<std::mutex> take_turn();
+  void commit(SandboxRecord next, Sync sync, const StoredSnapshot* head = nullptr,
+              const SourceRecord* source = nullptr);
+  void set_live(bool live);
+  GuestIdentity identity() const;
+
+  void run(SandboxRecord next, const StoredSnapshot& head);
+  void wake(std::optional<std::chrono::seconds> timeout);
+  void stop(Phase phase, bool keep_memory);
+  void drop_machine();
+  void erase();
+  Checkpoint save(SourceRecord* source);
+  void become_paused(bool keep_memory);
+
+  bool has_ended();
+  void recover();
+  void settle();
+  void refuse_if_crashed();
+
+  void expire();
+  void restore();
+  void doze();
+  void sample();
+  std::optional<GuestLease> lease_if_live();
+  Chore next_chore();
+
+  Services& services_;
+  const std::shared_ptr<GuestLink> link_ = std::make_shared<GuestLink>();
+
+  std::mutex turn_;  // held for a whole transition; guards this group
+  std::unique_ptr<Machine> machine_;
+  bool link_matches_head_ = false;  // the guest was paused under this link, so its streams can go on
+  std::optional<std::string> ending_;
+  std::string last_console_;
+  std::deque<Deadline> recent_crashes_;
+  Deadline checkpointed_at_;
+  Deadline next_attempt_;
+
+  mutable std::mutex state_;  // held briefly; guards this group. Whoever has the turn may read record_ without it
+  SandboxRecord record_;
+  bool live_ = false;
+  bool removed_ = false;
+  int leases_ = 0;
+  Deadline used_at_;
+  Deadline sampled_at_;
+  std::deque<UsageSample> samples_;
+};
+
+}  // namespace tercet::sandbox

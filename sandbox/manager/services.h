@@ -1,0 +1,30 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+
+#include "manager/booter.h"
+#include "manager/catalog.h"
+#include "manager/manager.h"
+#include "manager/spare_pool.h"
+
+namespace tercet::sandbox {
+
+// What one state folder's sandboxes and templates share, in the order in which it is set up.
+struct Services {
+  explicit Services(ManagerOptions given);
+
+  const ManagerOptions options;
+  Fd folder_lock;
+  Catalog catalog;
+  LayerStore store;
+  Booter booter;
+  std::unique_ptr<Network> network;
+  std::unique_ptr<Hypervisor> hypervisor;
+  std::unique_ptr<SparePool> spares;  // made after adoption
+  std::atomic<std::uint64_t> crashes = 0;
+};
+
+void check_shape(const Shape& shape);
+
+}  // namespace tercet::sandbox

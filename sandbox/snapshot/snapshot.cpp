@@ -1,0 +1,100 @@
+#include "snapshot/snapshot.h"
+
+#include <nlohmann/json.hpp>
+
+#include "os/error.h"
+#include "snapshot/compaction.h"
+#include "snapshot/sha256.h"
+
+namespace tercet::sandbox {
+namespace {
+
+using nlohmann::json;
+
+constexpr int kManifestVersion = 1;
+// A restore maps each extent of memory, so their number is what keeps it quick. The disk's are only looked up.
+constexpr ChainLimits kMemoryLimits{.layers = 12, .extents = 1024, .waste = 64 * kMiB};
+constexpr ChainLimits kDiskLimits{.layers = 16, .extents = 8192, .waste = 64 * kMiB};
+
+void compact(ExtentMap& map, const ChainLimits& limits, const LayerStore& store) {
+  const std::vector<Range> ranges = plan_compaction(map, limits);
+  if (!ranges.empty()) rewrite(map, ranges, store.draft());
+}
+
+// Four numbers for each extent: start, length, index of the layer, offset.
+std::vector<std::uint64_t> encode_extents(const ExtentMap& map, const std::set<std::string>& layers) {
+  std::vector<std::uint64_t> numbers;
+  for (const Extent& extent : map.extents()) {
+    const auto index = static_cast<std::uint64_t>(std::distance(layers.begin(), layers.find(extent.layer->name())));
+    numbers.insert(numbers.end(), {extent.start, extent.length, index, extent.offset});
+  }
+  return numbers;
+}
+
+ExtentMap decode_extents(const std::vector<std::uint64_t>& numbers, const std::vector<std::shared_ptr<Layer>>& layers) {
+  ExtentMap map;
+  for (std::size_t i = 0; i < numbers.size(); i += 4)
+    map.assign({{numbers.at(i), numbers.at(i + 1)}, layers.at(numbers.at(i + 2)), numbers.at(i + 3)});
+  return map;
+}
+
+}  // namespace
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(MachineKind, hypervisor, version, accelerator, cpu, network)
+
+std::string MachineKind::requirements() const {
+  return hypervisor + " on " + accelerator + " with the CPU \"" + cpu + "\" and the network mode \"" + network + '"';
+}
+
+StoredSnapshot store_snapshot(Snapshot snapshot, LayerStore& store) {
+  compact(snapshot.memory, kMemoryLimits, store);
+  compact(snapshot.disk, kDiskLimits, store);
+
+  StoredSnapshot stored;
+  for (const ExtentMap* map : {&snapshot.memory, &snapshot.devices, &snapshot.disk}) {
+    for (const Extent& extent : map->extents()) {
+      if (!extent.layer->sealed()) stored.written_bytes += extent.layer->size();
+      store.seal(extent.layer);
+      stored.layers.insert(extent.layer->name());
+    }
+  }
+  store.sync();
+
+  const Shape& shape = snapshot.shape;
+  stored.manifest = json{{"version", kManifestVersion},
+                         {"machine", snapshot.kind},
+                         {"cpus", shape.cpus},
+                         {"memory_mib", shape.memory_mib},
+                         {"disk_mib", shape.disk_mib},
+                         {"disk_bytes", snapshot.disk_bytes},
+                         {"layers", stored.layers},
+                         {"memory", encode_extents(snapshot.memory, stored.layers)},
+                         {"devices", encode_extents(snapshot.devices, stored.layers)},
+                         {"disk", encode_extents(snapshot.disk, stored.layers)}}
+                        .dump();
+  stored.id = to_hex(sha256(stored.manifest));
+  stored.contents = std::move(snapshot);
+  return stored;
+}
+
+StoredSnapshot open_snapshot(const std::string& id, std::string manifest, LayerStore& store) {
+  if (to_hex(sha256(manifest)) != id) throw Error(Fault::corrupt, "manifest " + id + " fails its checksum");
+  const json fields = json::parse(manifest);
+  if (fields.at("version") != kManifestVersion)
+    throw Error(Fault::corrupt, "manifest " + id + " has format version " + fields.at("version").dump() +
+                                    ", and this release reads version " + std::to_string(kManifestVersion));
+
+  StoredSnapshot stored{.id = id, .manifest = std::move(manifest), .layers = fields.at("layers")};
+  std::vector<std::shared_ptr<Layer>> layers;
+  layers.reserve(stored.layers.size());
+  for (const std::string& name : stored.layers) layers.push_back(store.open(name));
+  stored.contents = {.kind = fields.at("machine"),
+                     .shape = {fields.at("cpus"), fields.at("memory_mib"), fields.at("disk_mib")},
+                     .disk_bytes = fields.at("disk_bytes"),
+                     .memory = decode_extents(fields.at("memory"), layers),
+                     .devices = decode_extents(fields.at("devices"), layers),
+                     .disk = decode_extents(fields.at("disk"), layers)};
+  return stored;
+}
+
+}  // namespace tercet::sandbox

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "os/fd.h"
+#include "snapshot/disk.h"
+
+namespace tercet::sandbox {
+
+// Serves one Disk to one QEMU, over the Network Block Device protocol on a Unix socket.
+class NbdServer {
+ public:
+  // Every export has this size, so that QEMU can start before its disk is known. Past the disk's end, writes fail.
+  static constexpr std::uint64_t kExportBytes = std::uint64_t{1} << 43;
+
+  NbdServer(const std::filesystem::path& socket, std::shared_ptr<Disk> disk);
+  ~NbdServer();
+
+  void insert(std::shared_ptr<Disk> disk);  // without one, it reads as zeros
+
+ private:
+  void accept_clients();
+  void serve_requests(int client);
+  std::uint32_t transfer(bool is_write, std::span<char> bytes, std::uint64_t start);
+
+  Fd listener_;
+  std::mutex mutex_;
+  std::shared_ptr<Disk> disk_;
+  Fd client_;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace tercet::sandbox

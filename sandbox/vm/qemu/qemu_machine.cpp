@@ -1,0 +1,302 @@
+#include "vm/qemu/qemu_machine.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <spdlog/spdlog.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <nlohmann/json.hpp>
+#include <sstream>
+
+#include "os/error.h"
+#include "os/unix_socket.h"
+#include "vm/qemu/preload.h"
+
+namespace tercet::sandbox {
+namespace {
+
+// Under root, each VMM has an account of its own, in a range that systemd and container tools leave unused.
+constexpr uid_t kFirstVmmAccount = 0x7e000000;
+constexpr std::size_t kMostDeviceBytes = 16 * kMiB;
+constexpr std::size_t kKeptConsoleBytes = 32768;
+constexpr std::uint64_t kProbedGuestAddress = 0x100000;  // below this lie the BIOS's windows
+
+std::vector<std::pair<int, std::uint64_t>> vmm_limits(const Shape& shape, bool has_own_account) {
+  std::vector<std::pair<int, std::uint64_t>> limits{
+      {RLIMIT_CORE, 0},
+      {RLIMIT_FSIZE, kMiB},
+      {RLIMIT_NOFILE, 4096},  // user-mode networking holds a socket for each connection
+      {RLIMIT_AS, (shape.memory_mib + 2048 + 128 * shape.cpus) * kMiB}};
+  if (has_own_account) limits.emplace_back(RLIMIT_NPROC, 128 + shape.cpus);
+  return limits;
+}
+
+std::string drain_device_state(int pipe) {
+  std::string state;
+  const Deadline deadline = Qmp::deadline();
+  for (;;) {
+    std::array<char, 16384> block;
+    if (!wait_for(pipe, POLLIN, deadline)) throw Error(Fault::unavailable, "QEMU did not finish saving its devices");
+    const ssize_t count = checked(read(pipe, block.data(), block.size()), "read the device state");
+    if (count == 0) return state;
+    state.append(block.data(), count);
+    if (state.size() > kMostDeviceBytes) throw Error(Fault::unavailable, "QEMU's device state is too large");
+  }
+}
+
+}  // namespace
+
+MachineFolder::~MachineFolder() {
+  std::error_code ignored;
+  std::filesystem::remove_all(path_, ignored);
+}
+
+void MachineFolder::record(const Process& process, int network_slot) const {
+  write_all(open_file(path_ / "process", O_WRONLY | O_CREAT).get(),
+            std::to_string(network_slot) + "\n" + process.identity());
+}
+
+std::optional<MachineFolder::Occupant> MachineFolder::occupant() const {
+  if (!std::filesystem::exists(path_ / "process")) return std::nullopt;
+  const std::string record = read_file(path_ / "process");
+  std::optional<Process> process = Process::adopt(record.substr(record.find('\n') + 1));
+  if (!process) return std::nullopt;
+  return Occupant{std::move(*process), std::stoi(record)};
+}
+
+QemuMachine::QemuMachine(const QemuHost& host, const Shape& shape, Start start, const GuestSystem* system,
+                         const Snapshot* disk)
+    : host_(host),
+      id_(to_hex(random_bytes(8))),
+      shape_(shape),
+      folder_(host.machines / id_),
+      slot_(host.network.acquire()) {
+  make_folder(folder_.path());
+  if (disk != nullptr) disk_ = std::make_shared<Disk>(folder_.path(), disk->disk_bytes, disk->disk);
+  disk_server_ = std::make_unique<NbdServer>(folder_ / "disk", disk_);
+  launch(start, system);
+}
+
+QemuMachine::QemuMachine(const QemuHost& host, std::string id, const Snapshot& head)
+    : host_(host), id_(std::move(id)), shape_(head.shape), folder_(host.machines / id_) {
+  auto occupant = folder_.occupant();
+  if (!occupant) throw Error(Fault::not_found, "its VMM has ended");
+  process_ = std::move(occupant->process);
+  slot_ = host.network.adopt(occupant->network_slot, process_.pid());
+  disk_ = std::make_shared<Disk>(folder_.path(), head.disk_bytes, head.disk);
+  disk_server_ = std::make_unique<NbdServer>(folder_ / "disk", disk_);
+  struct stat owner{};
+  checked(stat((folder_ / "devices").c_str(), &owner), "examine a machine's folder");
+  checked(chown((folder_ / "disk").c_str(), owner.st_uid, owner.st_gid), "hand the disk to its VMM");
+
+  // The last server may have died as it began a capture, and then QEMU waits for somewhere to save its devices.
+  const Fd sink = open_file(folder_ / "devices", O_RDONLY | O_NONBLOCK);
+  fcntl(sink.get(), F_SETPIPE_SZ, kMiB);
+  take_control(connect_to(folder_ / "qmp"), connect_to(folder_ / "mapper", SOCK_SEQPACKET));
+  memory_->adopt(head.memory);
+  qmp_->execute("cont");
+}
+
+void QemuMachine::launch(Start start, const GuestSystem* system) {
+  Launch vmm{.program = host_.program,
+             .arguments = qemu_arguments(host_.kind, shape_, start),
+             .environment = {"MALLOC_ARENA_MAX=1", "LD_PRELOAD=/proc/self/fd/" + std::to_string(kPreloadFd)},
+             .folder = folder_.path(),
+             .network_namespace = slot_->plug().network_namespace,
+             .limits = vmm_limits(shape_, geteuid() == 0),
+             .detached = true};
+  vmm.arguments.insert(vmm.arguments.begin(), {host_.program.string(), "-name", "tercet-" + id_});
+
+  checked(mkfifo((folder_ / "devices").c_str(), 0600), "create a pipe for the device state");
+  if (geteuid() == 0) {
+    const uid_t account = kFirstVmmAccount + slot_->number();
+    vmm.account = {account, account};
+    checked(chmod(folder_.path().c_str(), 0711), "open a machine's folder to its VMM");
+    for (const char* name : {"devices", "disk"})
+      checked(chown((folder_ / name).c_str(), account, account), "hand a file to the VMM's own account");
+  }
+
+  const Fd nothing = open_file("/dev/null", O_RDWR);
+  vmm.descriptors.assign(kVmmDescriptorCount, nothing.get());
+  std::vector<Fd> given;
+  const auto give = [&](VmmDescriptor number, Fd fd) {
+    vmm.descriptors[number] = given.emplace_back(std::move(fd)).get();
+  };
+  errors_ = memory_file("errors");
+  incoming_ = memory_file("incoming");
+  vmm.descriptors[STDERR_FILENO] = errors_.get();
+  vmm.descriptors[kIncomingFd] = incoming_.get();
+  vmm.descriptors[kPreloadFd] = host_.preload.get();
+  give(kMapperFd, listen_at(folder_ / "mapper", SOCK_SEQPACKET));
+  give(kQmpFd, listen_at(folder_ / "qmp"));
+  give(kAgentFd, listen_at(folder_ / "agent"));
+  if (host_.kind.accelerator == "kvm") give(kKvmFd, open_file("/dev/kvm", O_RDWR));
+  if (system != nullptr) {  // copies, which the VMM's account may open whatever the cache's permissions
+    give(kKernelFd, memory_file("kernel", read_file(system->kernel)));
+    give(kInitramfsFd, memory_file("initramfs", read_file(system->initramfs)));
+  }
+  if (const NetworkPlug plug = slot_->plug(); plug.tap >= 0) {
+    vmm.descriptors[kTapFd] = plug.tap;
+  } else {
+    vmm.descriptors[kGuardLibraryFd] = plug.guard_library;
+    vmm.descriptors[kGuardRulesFd] = plug.guard_rules;
+    vmm.environment.back() += ":/proc/self/fd/" + std::to_string(kGuardLibraryFd);
+    vmm.environment.push_back("TERCET_GUARD_FD=" + std::to_string(kGuardRulesFd));
+  }
+
+  // Connected first: if we die at any later moment, the VMM sees a hang-up and ends.
+  Fd mapper = connect_to(folder_ / "mapper", SOCK_SEQPACKET);
+  Fd qmp = connect_to(folder_ / "qmp");
+  agent_ = connect_to(folder_ / "agent");
+  process_ = spawn(vmm);
+  given.clear();
+  try {
+    folder_.record(process_, slot_->number());
+    take_control(std::move(qmp), std::move(mapper));
+  } catch (const Error& error) {
+    throw Error(error.fault(), std::string("cannot start QEMU: ") + error.what() + last_words());
+  }
+}
+
+void QemuMachine::take_control(Fd qmp, Fd mapper) {
+  qmp_ = std::make_unique<Qmp>(std::move(qmp));
+  const std::string answer =
+      qmp_->execute("human-monitor-command", {{"command-line", "gpa2hva " + std::to_string(kProbedGuestAddress)}})
+          .dump();
+  std::uint64_t address = 0;
+  if (const std::size_t at = answer.rfind(" is 0x"); at != std::string::npos)
+    std::istringstream(answer.substr(at + 4)) >> std::hex >> address;
+  if (address == 0) throw Error(Fault::unavailable, "QEMU did not say where the guest's memory is: " + answer);
+  memory_ = std::make_unique<GuestMemory>(process_.pid(), std::move(mapper),
+                                          Range{address - kProbedGuestAddress, shape_.memory_mib * kMiB});
+}
+
+std::string QemuMachine::last_words() const {
+  if (!errors_) return {};
+  const std::uint64_t size = file_size(errors_.get());
+  std::string text(std::min<std::uint64_t>(size, 1000), '\0');
+  read_at(errors_.get(), text, size - text.size());
+  text.erase(text.find_last_not_of('\n') + 1);
+  return text.empty() ? text : " (" + text + ")";
+}
+
+Fd QemuMachine::connect_agent() { return agent_ ? std::move(agent_) : connect_to(folder_ / "agent"); }
+
+void QemuMachine::restore(const Snapshot& snapshot) {
+  if (snapshot.kind.requirements() != host_.kind.requirements())
+    throw Error(Fault::conflict, "this snapshot needs " + snapshot.kind.requirements() + ", and this server has " +
+                                     host_.kind.requirements());
+  shape_ = snapshot.shape;
+  disk_ = std::make_shared<Disk>(folder_.path(), snapshot.disk_bytes, snapshot.disk);
+  disk_server_->insert(disk_);
+  memory_->map(snapshot.memory);
+
+  std::string devices(snapshot.devices.extents().back().end(), '\0');
+  snapshot.devices.read(devices, 0);
+  write_at(incoming_.get(), devices, 0);
+  incoming_.reset();
+  try {
+    qmp_->execute("migrate-incoming", {{"uri", "fd:" + std::to_string(kIncomingFd)}});
+    qmp_->await_event("RESUME");
+  } catch (const Error& error) {
+    throw Error(error.fault(), "QEMU " + host_.kind.version + " cannot restore what QEMU " + snapshot.kind.version +
+                                   " saved: " + error.what() + last_words());
+  }
+}
+
+// A stopped guest is not enough: QEMU would still deliver serial input to its memory. So QEMU is asked to save its
+// devices to a pipe that is too small for them. It stops the guest, finishes disk requests, and blocks with its main
+// lock held until the pipe is drained or closed. Then it restarts the guest, even if we have been killed.
+Fd QemuMachine::freeze_in_device_save() {
+  Fd pipe = open_file(folder_ / "devices", O_RDONLY | O_NONBLOCK);
+  checked(fcntl(pipe.get(), F_SETPIPE_SZ, kPageBytes), "shrink a pipe");
+  qmp_->send("xen-save-devices-state", {{"filename", "devices"}, {"live", false}});
+  const Deadline deadline = Qmp::deadline();
+  while (Clock::now() < deadline) {
+    std::array<pollfd, 2> ends{{{pipe.get(), POLLIN, 0}, {qmp_->socket(), POLLIN, 0}}};
+    poll(ends.data(), ends.size(), 1000);
+    if (ends[0].revents != 0) return pipe;
+    if (qmp_->has_reply()) qmp_->await_reply();  // a refusal, which throws
+  }
+  process_.kill();  // it would later wait for ever for the pipe's reader
+  throw Error(Fault::unavailable, "QEMU did not stop the guest in time");
+}
+
+Snapshot QemuMachine::empty_snapshot() const {
+  return {.kind = host_.kind, .shape = shape_, .disk_bytes = disk_->size()};
+}
+
+Capture QemuMachine::capture(After after) {
+  const std::shared_ptr<Layer> draft = host_.store.draft();
+  Capture result{.snapshot = empty_snapshot()};
+  const Clock::time_point start = Clock::now();
+  if (after == After::hold) qmp_->execute("stop");
+
+  const Fd pipe = freeze_in_device_save();
+  result.snapshot.memory = memory_->save(draft);
+  result.snapshot.disk = disk_->freeze();
+  if (after == After::run) {
+    try {
+      memory_->map(result.snapshot.memory, pipe.get());
+    } catch (const std::exception&) {
+      process_.kill();
+      throw;
+    }
+  }
+  const std::string devices = drain_device_state(pipe.get());
+  qmp_->await_reply();
+  result.stall = std::chrono::duration_cast<std::chrono::microseconds>(Clock::now() - start);
+
+  if (devices.size() <= kPageBytes)
+    throw Error(Fault::internal, "QEMU's device state is too small to have held it still");
+  result.snapshot.devices.assign({{0, devices.size()}, draft, draft->append(devices)});
+  return result;
+}
+
+Snapshot QemuMachine::capture_disk() {
+  qmp_->execute("stop");
+  Snapshot snapshot = empty_snapshot();
+  snapshot.disk = disk_->freeze();
+  return snapshot;
+}
+
+void QemuMachine::rebase(const Snapshot& stored) {
+  memory_->rebase(stored.memory);
+  disk_->rebase(stored.disk);
+}
+
+void QemuMachine::release() { qmp_->execute("cont"); }
+
+std::optional<std::string> QemuMachine::ending() {
+  try {
+    if (qmp_->take_event("SHUTDOWN")) {
+      console();
+      process_.kill();
+      return "its kernel panicked or shut down";
+    }
+    if (qmp_->take_event("BLOCK_IO_ERROR") && !retry_disk_at_) retry_disk_at_ = Clock::now() + std::chrono::seconds(1);
+    if (retry_disk_at_ && Clock::now() > *retry_disk_at_) {
+      retry_disk_at_.reset();
+      qmp_->send("cont", nlohmann::json::object());
+    }
+    return std::nullopt;
+  } catch (const Error&) {
+    process_.kill();
+    return "its VMM ended" + last_words();
+  }
+}
+
+std::string QemuMachine::console() {
+  try {
+    const nlohmann::json text = qmp_->execute("ringbuf-read", {{"device", "console"}, {"size", kKeptConsoleBytes}});
+    if (text.is_string()) console_ += text.get<std::string>();
+    if (console_.size() > kKeptConsoleBytes) console_.erase(0, console_.size() - kKeptConsoleBytes);
+  } catch (const Error& error) {
+    spdlog::debug("the console ends early: {}", error.what());
+  }
+  return console_;
+}
+
+}  // namespace tercet::sandbox

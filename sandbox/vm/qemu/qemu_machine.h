@@ -1,0 +1,94 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "os/spawn.h"
+#include "vm/hypervisor.h"
+#include "vm/qemu/command_line.h"
+#include "vm/qemu/guest_memory.h"
+#include "vm/qemu/nbd_server.h"
+#include "vm/qemu/qmp.h"
+
+namespace tercet::sandbox {
+
+// What all of a server's machines share.
+struct QemuHost {
+  std::filesystem::path program;
+  std::filesystem::path machines;  // a folder for each
+  MachineKind kind;
+  Fd preload;
+  Network& network;
+  LayerStore& store;
+};
+
+// A machine's folder, removed with the object.
+class MachineFolder {
+ public:
+  explicit MachineFolder(std::filesystem::path path) : path_(std::move(path)) {}
+  MachineFolder(const MachineFolder&) = delete;
+  MachineFolder& operator=(const MachineFolder&) = delete;
+  ~MachineFolder();
+
+  const std::filesystem::path& path() const { return path_; }
+  std::filesystem::path operator/(const char* name) const { return path_ / name; }
+
+  struct Occupant {
+    Process process;
+    int network_slot = 0;
+  };
+  void record(const Process& process, int network_slot) const;
+  std::optional<Occupant> occupant() const;  // if it still runs
+
+ private:
+  std::filesystem::path path_;
+};
+
+class QemuMachine final : public Machine {
+ public:
+  // Starts QEMU. To boot, it needs `system`, and `disk` unless this is a trial.
+  QemuMachine(const QemuHost& host, const Shape& shape, Start start, const GuestSystem* system, const Snapshot* disk);
+  // Takes over a running QEMU; Fault::not_found if there is none.
+  QemuMachine(const QemuHost& host, std::string id, const Snapshot& head);
+
+  const std::string& id() const override { return id_; }
+  NetworkSlot& network() override { return *slot_; }
+  Fd connect_agent() override;
+  void restore(const Snapshot& snapshot) override;
+  void outlive_server() override { memory_->outlive_server(); }
+  Capture capture(After after) override;
+  Snapshot capture_disk() override;
+  void rebase(const Snapshot& stored) override;
+  void release() override;
+  std::optional<std::string> ending() override;
+  std::string console() override;
+
+ private:
+  void launch(Start start, const GuestSystem* system);
+  void take_control(Fd qmp, Fd mapper);
+  Fd freeze_in_device_save();
+  Snapshot empty_snapshot() const;
+  std::string last_words() const;
+
+  const QemuHost& host_;
+  std::string id_;
+  Shape shape_;
+  // Destroyed from the bottom: the process ends before it loses its disk, its slot and its folder.
+  MachineFolder folder_;
+  std::unique_ptr<NetworkSlot> slot_;
+  std::shared_ptr<Disk> disk_;
+  std::unique_ptr<NbdServer> disk_server_;
+  Fd errors_;
+  Fd incoming_;
+  Fd agent_;
+  std::unique_ptr<Qmp> qmp_;
+  std::unique_ptr<GuestMemory> memory_;
+  Process process_;
+
+  std::string console_;
+  std::optional<Deadline> retry_disk_at_;
+};
+
+}  // namespace tercet::sandbox
