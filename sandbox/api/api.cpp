@@ -1,0 +1,114 @@
+#include "api/api.h"
+
+#include <spdlog/spdlog.h>
+
+#include "api/credentials.h"
+#include "api/envd/envd.h"
+#include "api/proxy.h"
+#include "api/requests.h"
+#include "api/routes.h"
+
+namespace tercet::sandbox {
+namespace {
+
+std::string masked_host(std::string mask, std::uint16_t port) {
+  constexpr std::string_view kPlaceholder = "${PORT}";
+  for (auto at = mask.find(kPlaceholder); at != std::string::npos; at = mask.find(kPlaceholder))
+    mask.replace(at, kPlaceholder.size(), std::to_string(port));
+  return mask;
+}
+
+// The SDKs tell the two kinds of 502 by the words "was not found" and "port is not open".
+std::unique_ptr<GuestStream> dial_guest_port(GuestLink& link, std::uint16_t port) {
+  try {
+    return link.dial(port, Clock::now() + std::chrono::seconds(30));
+  } catch (const Error& error) {
+    throw HttpError(
+        502, "the sandbox is running but the port is not open: " + std::to_string(port) + " (" + error.what() + ")");
+  }
+}
+
+}  // namespace
+
+void Api::handle(HttpExchange& exchange) {
+  std::string operation = "unknown";
+  std::optional<GuestAddress> address;
+  try {
+    address = guest_address(exchange.request());
+    if (address) operation = address->port == kEnvdPort ? "envd" : "proxy";
+    const int status = address ? serve_guest(exchange, *address) : serve_control(exchange, operation);
+    metrics_.count_request(operation, status);
+  } catch (const std::exception& failure) {
+    const HttpError error = as_http_error(failure, address ? 502 : 503);
+    metrics_.count_request(operation, exchange.status() != 0 ? exchange.status() : error.status());
+    if (error.status() == 500) spdlog::error("{} failed: {}", operation, error.what());
+    throw HttpError(error);
+  }
+}
+
+int Api::serve_control(HttpExchange& exchange, std::string& operation) {
+  const Clock::time_point start = Clock::now();
+  const HttpRequest& request = exchange.request();
+  if (request.path != "/health" && !carries_api_key(request.headers, options_.key))
+    throw HttpError(401, "the API key is missing or wrong: send the server's api-key file in X-API-Key (E2B_API_KEY)");
+  const RouteMatch match = match_route(request);
+  operation = match.route->operation;
+
+  const ControlCall call{
+      manager_, options_, metrics_, exchange, request, match.id, exchange.read_whole_body(kMaxRequestBytes)};
+  const auto attempt = [&] { return match.route->serve(call); };
+  const std::string key = request.headers.get("Idempotency-Key");
+  const bool makes_something = operation == "create" || operation == "fork" || operation == "snapshot";
+  const Reply reply =
+      makes_something && !key.empty() ? replies_.once(key, request.path + ' ' + call.body, attempt) : attempt();
+  if (reply.status < 300) metrics_.time_operation(operation, Clock::now() - start);
+
+  if (exchange.status() != 0) return reply.status;
+  if (reply.json.empty())
+    exchange.respond(reply.status, reply.headers);
+  else
+    exchange.respond_json(reply.status, reply.json, reply.headers);
+  return reply.status;
+}
+
+int Api::serve_guest(HttpExchange& exchange, const GuestAddress& address) {
+  const GuestLease guest = admit_to_guest(exchange.request(), address);
+  if (address.port == kEnvdPort) {
+    serve_envd(exchange, guest);
+  } else {
+    const SandboxInfo& sandbox = guest.sandbox;
+    const ProxyRules rules{masked_host(sandbox.options.proxy_host_mask, address.port),
+                           {options_.key, sandbox.access_token, sandbox.traffic_token}};
+    proxy_exchange(exchange, *dial_guest_port(*guest.link, address.port), rules);
+  }
+  return exchange.status();
+}
+
+// With E2B_SANDBOX_URL set, the SDK's file URLs name no sandbox.
+SandboxInfo Api::find_signer(const HttpRequest& request) const {
+  for (SandboxInfo& sandbox : manager_.list()) {
+    if (is_signed_by(request, sandbox.access_token)) return std::move(sandbox);
+  }
+  throw HttpError(401, "invalid signature, or its sandbox is gone");
+}
+
+// Tokens are checked first, so that a stranger cannot wake a paused sandbox.
+GuestLease Api::admit_to_guest(const HttpRequest& request, const GuestAddress& address) {
+  try {
+    const SandboxInfo sandbox = address.sandbox_id.empty() ? find_signer(request) : manager_.get(address.sandbox_id);
+    if (address.port == kEnvdPort) {
+      check_envd_access(request, sandbox, std::chrono::system_clock::now());
+    } else if (!sandbox.options.public_traffic &&
+               !same_secret(request.headers.get("E2b-Traffic-Access-Token"), sandbox.traffic_token)) {
+      throw HttpError(403, "the sandbox's traffic token is missing or wrong (E2b-Traffic-Access-Token)");
+    }
+    return manager_.guest(sandbox.id);
+  } catch (const Error& error) {
+    if (error.fault() == Fault::not_found) throw HttpError(502, "the sandbox was not found");
+    if (error.fault() == Fault::conflict)
+      throw HttpError(502, "the sandbox was not found running: it is paused, and connecting to it resumes it");
+    throw;
+  }
+}
+
+}  // namespace tercet::sandbox

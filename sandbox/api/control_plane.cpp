@@ -1,0 +1,280 @@
+#include <array>
+#include <mutex>
+
+#include "api/encoding.h"
+#include "api/listing.h"
+#include "api/replies.h"
+#include "api/requests.h"
+#include "api/routes.h"
+#include "image/image_store.h"
+
+namespace tercet::sandbox {
+namespace {
+
+HttpHeaders next_page_header(const std::string& token) {
+  return token.empty() ? HttpHeaders{} : HttpHeaders{{"X-Next-Token", token}};
+}
+
+HttpHeaders report_stall(const ControlCall& call, const char* operation, std::chrono::microseconds stall) {
+  call.metrics.time_stall(operation, stall);
+  return {{"Server-Timing", "stall;dur=" + std::to_string(std::chrono::duration<double, std::milli>(stall).count())}};
+}
+
+SandboxInfo require_running(const ControlCall& call) {
+  SandboxInfo sandbox = call.manager.get(call.id);
+  if (sandbox.paused) throw HttpError(409, "sandbox " + call.id + " is paused");
+  return sandbox;
+}
+
+SnapshotInfo require_snapshot(const ControlCall& call) {
+  std::optional<SnapshotInfo> snapshot = find_snapshot(call.manager.snapshots(), call.id);
+  if (!snapshot) throw HttpError(404, "template '" + call.id + "' not found", "template_not_found");
+  return std::move(*snapshot);
+}
+
+// NAME:default is a snapshot's name if there is one, and otherwise an image's.
+std::string resolve_template_name(const Manager& manager, const std::string& name) {
+  const std::string bare = without_default_tag(name);
+  if (bare == name || bare == "base") return bare;
+  const std::optional<SnapshotInfo> snapshot = find_snapshot(manager.snapshots(), name);
+  return snapshot && snapshot->name != name ? bare : name;
+}
+
+Reply create_sandbox(const ControlCall& call) {
+  CreateRequest request = parse_create_request(call.body, call.options);
+  request.options.template_name = resolve_template_name(call.manager, request.options.template_name);
+  const SandboxInfo sandbox = call.manager.create(request.options, request.timeout);
+  try {
+    request.size.check(sandbox.shape);
+  } catch (const HttpError&) {
+    call.manager.remove(sandbox.id);
+    throw;
+  }
+  return {201, sandbox_reply(sandbox, call.options.domain)};
+}
+
+Reply list_running_sandboxes(const ControlCall& call) {
+  std::vector<SandboxInfo> sandboxes = filter_sandboxes(call.manager.list(), call.request);
+  std::erase_if(sandboxes, [](const SandboxInfo& sandbox) { return sandbox.paused; });
+  return {200, sandbox_list_reply(sandboxes)};
+}
+
+Reply list_sandboxes(const ControlCall& call) {
+  const Page page = page_of(filter_sandboxes(call.manager.list(), call.request), call.request);
+  return {200, sandbox_list_reply(page.items), next_page_header(page.next_token)};
+}
+
+Reply get_sandbox(const ControlCall& call) {
+  const bool outbound = call.manager.options().network.outbound;
+  return {200, sandbox_detail_reply(call.manager.get(call.id), call.options.domain, outbound)};
+}
+
+Reply kill_sandbox(const ControlCall& call) {
+  call.manager.remove(call.id);
+  return {};
+}
+
+Reply set_sandbox_timeout(const ControlCall& call) {
+  call.manager.set_timeout(call.id, parse_timeout_request(call.body));
+  return {};
+}
+
+Reply refresh_sandbox(const ControlCall& call) {
+  const std::chrono::seconds duration = parse_refresh_request(call.body);
+  if (require_running(call).ends_at < std::chrono::system_clock::now() + duration)
+    call.manager.set_timeout(call.id, duration);
+  return {};
+}
+
+Reply pause_sandbox(const ControlCall& call) {
+  const PauseRequest request = parse_pause_request(call.body);
+  if (request.require_healthy_guest) {
+    require_running(call);
+    call.manager.guest(call.id).link->usage(Clock::now() + std::chrono::seconds(5));
+  }
+  if (!call.manager.pause(call.id, request.keep_memory))
+    throw HttpError(409, "sandbox " + call.id + " is already paused");
+  return {};
+}
+
+Reply connect_sandbox(const ControlCall& call) {
+  const ResumeRequest request = parse_resume_request(call.body);
+  const SandboxInfo before = call.manager.get(call.id);
+  request.size.check(before.shape);
+  if (request.auto_pause.value_or(false) && before.options.on_timeout == OnTimeout::kill)
+    throw HttpError(400, "autoPause is not supported here: set it when the sandbox is created", "not_supported");
+  const bool resumed = call.manager.resume(call.id, request.timeout);
+  if (resumed && !request.keep_memory) {
+    call.manager.pause(call.id, false);
+    call.manager.resume(call.id, request.timeout);
+  }
+  return {resumed ? 201 : 200, sandbox_reply(before, call.options.domain)};
+}
+
+Reply resume_sandbox(const ControlCall& call) {
+  if (!call.manager.get(call.id).paused) throw HttpError(409, "sandbox " + call.id + " is already running");
+  return {201, connect_sandbox(call).json};
+}
+
+Reply fork_sandbox(const ControlCall& call) {
+  const ForkRequest request = parse_fork_request(call.body);
+  const ForkReport report = call.manager.fork(call.id, request.count, request.timeout);
+  return {201, fork_reply(report, call.options.domain), report_stall(call, "fork", report.stall)};
+}
+
+Reply snapshot_sandbox(const ControlCall& call) {
+  const SnapshotReport report = call.manager.snapshot(call.id, parse_snapshot_request(call.body));
+  HttpHeaders headers = report_stall(call, "snapshot", report.stall);
+  headers.add("Tercet-Written-Bytes", std::to_string(report.written_bytes));
+  return {201, snapshot_reply(report.snapshot), headers};
+}
+
+Reply update_sandbox_network(const ControlCall& call) {
+  call.manager.set_outbound(call.id, parse_network_request(call.body));
+  return {};
+}
+
+Reply set_paused_retention(const ControlCall& call) {
+  parse_retention_request(call.body);
+  call.manager.get(call.id);
+  return {};
+}
+
+UsageHistory usage_history(Manager& manager, const std::string& id) {
+  return {manager.get(id).shape.cpus, manager.usage(id)};
+}
+
+Reply get_sandbox_usage(const ControlCall& call) {
+  const std::int64_t start = integer_parameter(call.request, "start").value_or(0);
+  const std::int64_t end = integer_parameter(call.request, "end").value_or(INT64_MAX);
+  return {200, usage_reply(usage_history(call.manager, call.id), start, end)};
+}
+
+Reply get_latest_usage(const ControlCall& call) {
+  std::map<std::string, UsageHistory> histories;
+  for (const auto& [name, value] : call.request.query) {
+    if (name != "sandbox_ids") continue;
+    for (const std::string_view id : split_text(value, ',')) {
+      try {
+        histories.emplace(id, usage_history(call.manager, std::string(id)));
+      } catch (const Error& error) {
+        if (error.fault() != Fault::not_found) throw;
+      }
+    }
+  }
+  return {200, latest_usage_reply(histories)};
+}
+
+Reply get_sandbox_logs(const ControlCall& call) {
+  const WallTime start = call.manager.get(call.id).started_at;
+  const std::vector<LogLine> lines = select_log_lines(call.manager.console(call.id), start, call.request);
+  return {200, log_reply(lines, call.request.path.starts_with("/v2/"))};
+}
+
+Reply list_snapshots(const ControlCall& call) {
+  const Page page = page_of(filter_snapshots(call.manager.snapshots(), call.request), call.request);
+  return {200, snapshot_list_reply(page.items), next_page_header(page.next_token)};
+}
+
+std::vector<SnapshotInfo> built_templates(const Manager& manager) {
+  std::vector<SnapshotInfo> templates = manager.snapshots();
+  std::erase_if(templates, [](const SnapshotInfo& snapshot) { return !snapshot.sandbox_id.empty(); });
+  return templates;
+}
+
+Reply list_all_templates(const ControlCall& call) { return {200, template_list_reply(built_templates(call.manager))}; }
+
+Reply list_templates(const ControlCall& call) {
+  const Page page = page_of(built_templates(call.manager), call.request);
+  return {200, template_list_reply(page.items), next_page_header(page.next_token)};
+}
+
+Reply get_template(const ControlCall& call) { return {200, template_reply(require_snapshot(call))}; }
+
+Reply check_template_alias(const ControlCall& call) {
+  // `base` is there for whoever asks, even before its first use has built it.
+  const bool unbuilt = call.id == "base" && !find_snapshot(call.manager.snapshots(), call.id);
+  return {200, template_alias_reply(unbuilt ? call.id : require_snapshot(call).id)};
+}
+
+Reply delete_template(const ControlCall& call) {
+  call.manager.remove_snapshot(require_snapshot(call).id);
+  return {};
+}
+
+Reply build_template_from_image(const ControlCall& call) {
+  const BuildRequest request = parse_build_request(call.body, call.manager.options().shape);
+  if (is_local_image(request.image) && !call.manager.options().local_images)
+    throw HttpError(403, request.image + " is a path on the server's host; start the server with --local-images");
+  HttpExchange& exchange = call.exchange;
+  exchange.begin_response(200, {{"Content-Type", "application/x-ndjson"}});
+  std::mutex writing;
+  // A build outlasts a client that hangs up: others may be waiting for the same image.
+  const Progress progress = [&](std::string_view line) {
+    const std::scoped_lock lock(writing);
+    try {
+      exchange.write_body(build_progress_line(line));
+    } catch (const Error&) {
+      return;
+    }
+  };
+  std::string result;
+  int status = 200;
+  try {
+    result = build_result_line(call.manager.build_template(request.name, request.image, request.shape, progress));
+  } catch (const std::exception& failure) {
+    const HttpError error = as_http_error(failure, 503);
+    result = build_error_line(error);
+    status = error.status();
+  }
+  exchange.write_body(result);
+  exchange.end_response();
+  return {status};
+}
+
+Reply report_health(const ControlCall& /*call*/) { return {200, R"({"status":"ok"})"}; }
+
+Reply report_metrics(const ControlCall& call) {
+  call.exchange.respond(200, {{"Content-Type", "text/plain; version=0.0.4; charset=utf-8"}},
+                        call.metrics.render(call.manager.status()));
+  return {200};
+}
+
+// The first that fits is taken.
+constexpr std::array kControlRoutes{
+    Route{"GET", "/health", "health", report_health},
+    Route{"GET", "/metrics", "metrics", report_metrics},
+    Route{"POST", "/sandboxes", "create", create_sandbox},
+    Route{"POST", "/v2/sandboxes", "create", create_sandbox},
+    Route{"GET", "/sandboxes", "list", list_running_sandboxes},
+    Route{"GET", "/v2/sandboxes", "list", list_sandboxes},
+    Route{"GET", "/sandboxes/metrics", "usage", get_latest_usage},
+    Route{"GET", "/sandboxes/{id}", "get", get_sandbox},
+    Route{"DELETE", "/sandboxes/{id}", "kill", kill_sandbox},
+    Route{"POST", "/sandboxes/{id}/timeout", "timeout", set_sandbox_timeout},
+    Route{"POST", "/sandboxes/{id}/refreshes", "timeout", refresh_sandbox},
+    Route{"POST", "/sandboxes/{id}/pause", "pause", pause_sandbox},
+    Route{"POST", "/sandboxes/{id}/resume", "resume", resume_sandbox},
+    Route{"POST", "/sandboxes/{id}/connect", "connect", connect_sandbox},
+    Route{"POST", "/v2/sandboxes/{id}/connect", "connect", connect_sandbox},
+    Route{"POST", "/sandboxes/{id}/fork", "fork", fork_sandbox},
+    Route{"POST", "/sandboxes/{id}/snapshots", "snapshot", snapshot_sandbox},
+    Route{"PUT", "/sandboxes/{id}/network", "network", update_sandbox_network},
+    Route{"PUT", "/sandboxes/{id}/paused-retention", "retention", set_paused_retention},
+    Route{"GET", "/sandboxes/{id}/metrics", "usage", get_sandbox_usage},
+    Route{"GET", "/sandboxes/{id}/logs", "logs", get_sandbox_logs},
+    Route{"GET", "/v2/sandboxes/{id}/logs", "logs", get_sandbox_logs},
+    Route{"GET", "/snapshots", "list_snapshots", list_snapshots},
+    Route{"GET", "/templates", "list_templates", list_all_templates},
+    Route{"GET", "/v2/templates", "list_templates", list_templates},
+    Route{"GET", "/v2/templates/{id}", "get_template", get_template},
+    Route{"GET", "/templates/aliases/{id}", "get_template", check_template_alias},
+    Route{"DELETE", "/templates/{id}", "delete_template", delete_template},
+    Route{"POST", "/tercet/templates", "build_template", build_template_from_image},
+};
+
+}  // namespace
+
+std::span<const Route> control_routes() { return kControlRoutes; }
+
+}  // namespace tercet::sandbox

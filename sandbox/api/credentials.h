@@ -1,0 +1,30 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+#include "api/http.h"
+#include "manager/sandbox_info.h"
+
+namespace tercet::sandbox {
+
+std::string make_api_key();
+// The key in a file's text, as any editor saves it. Fault::invalid unless there is exactly one.
+std::string parse_api_key(std::string_view text);
+// Reads the file, or makes it.
+std::string load_api_key(const std::filesystem::path& file);
+
+std::string sha256_digest(std::string_view bytes);
+// In a time that says nothing of where they differ. An empty secret matches nothing.
+bool same_secret(std::string_view offered, std::string_view secret);
+// In X-API-Key, or as a bearer token.
+bool carries_api_key(const HttpHeaders& headers, std::string_view key);
+
+// What the SDK's download_url and upload_url sign.
+bool is_signed_file_request(const HttpRequest& request);
+bool is_signed_by(const HttpRequest& request, std::string_view access_token);
+// HttpError 401 unless the request may use the sandbox's commands and files.
+void check_envd_access(const HttpRequest& request, const SandboxInfo& sandbox, WallTime now);
+
+}  // namespace tercet::sandbox

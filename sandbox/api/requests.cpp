@@ -1,0 +1,239 @@
+#include "api/requests.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "api/encoding.h"
+#include "api/json.h"
+#include "api/listing.h"
+
+namespace tercet::sandbox {
+namespace {
+
+// One object of a request. A field that is null counts as absent.
+class RequestFields {
+ public:
+  explicit RequestFields(std::string_view body) : object_(trim_space(body).empty() ? Json() : parse_json(body)) {
+    if (!object_.is_object() && !object_.is_null()) throw HttpError(400, "the request's body must be a JSON object");
+  }
+
+  RequestFields object(const char* name) const {
+    const Json* value = typed(name, &Json::is_object, "an object");
+    return {value != nullptr ? *value : Json(), prefix_ + name + '.'};
+  }
+
+  std::optional<bool> flag(const char* name) const {
+    const Json* value = typed(name, &Json::is_boolean, "true or false");
+    return value != nullptr ? std::optional(value->get<bool>()) : std::nullopt;
+  }
+
+  std::optional<int> integer(const char* name, int least, int most) const {
+    const std::string expected = "a whole number from " + std::to_string(least) + " to " + std::to_string(most);
+    const Json* value = typed(name, &Json::is_number, expected);
+    if (value == nullptr) return std::nullopt;
+    const auto number = value->get<double>();
+    if (number < least || number > most || number != static_cast<int>(number)) reject(name, expected);
+    return static_cast<int>(number);
+  }
+
+  std::optional<std::chrono::seconds> seconds(const char* name) const {
+    const auto count = integer(name, 0, kMaxSeconds);
+    return count ? std::optional(std::chrono::seconds(*count)) : std::nullopt;
+  }
+
+  std::string text(const char* name, std::size_t longest) const {
+    const std::string expected = "a string of at most " + std::to_string(longest) + " bytes, on one line";
+    const Json* value = typed(name, &Json::is_string, expected);
+    std::string text = value != nullptr ? value->get<std::string>() : "";
+    if (text.size() > longest || std::ranges::any_of(text, [](unsigned char letter) { return letter < ' '; }))
+      reject(name, expected);
+    return text;
+  }
+
+  Labels labels(const char* name, std::size_t most_bytes) const {
+    Labels labels;
+    std::size_t bytes = 0;
+    const RequestFields entries = object(name);
+    for (const auto& [key, value] : entries.object_.items()) {
+      if (!value.is_string()) entries.reject(key.substr(0, 100), "a string");
+      bytes += key.size() + labels.emplace(key, value.get<std::string>()).first->second.size();
+    }
+    if (labels.size() > kMaxLabels || bytes > most_bytes)
+      reject(name, "at most " + std::to_string(kMaxLabels) + " entries and " + std::to_string(most_bytes) + " bytes");
+    return labels;
+  }
+
+  // Whether a list of destinations holds every address. Any other entry is refused.
+  bool lists_all_traffic(const char* name) const {
+    const Json* list = typed(name, &Json::is_array, "a list");
+    if (list == nullptr) return false;
+    for (const Json& entry : *list) {
+      if (entry != "0.0.0.0/0" && entry != "::/0")
+        refuse(name, "outbound access is on or off, so the only entry taken is 0.0.0.0/0");
+    }
+    return std::ranges::any_of(*list, [](const Json& entry) { return entry == "0.0.0.0/0"; });
+  }
+
+  bool has(const char* name) const { return object_.contains(name) && !object_.at(name).is_null(); }
+
+  void refuse_if_used(const char* name, const std::string& why) const {
+    if (has(name) && !object_.at(name).empty()) refuse(name, why);
+  }
+
+  [[noreturn]] void refuse(const char* name, const std::string& why) const {
+    throw HttpError(400, prefix_ + name + " is not supported: " + why, "not_supported");
+  }
+
+  [[noreturn]] void reject(const std::string& name, const std::string& expected) const {
+    throw HttpError(400, prefix_ + name + " must be " + expected);
+  }
+
+ private:
+  RequestFields(Json object, std::string prefix) : object_(std::move(object)), prefix_(std::move(prefix)) {}
+
+  const Json* typed(const char* name, bool (Json::*is_right)() const noexcept, const std::string& expected) const {
+    if (!has(name)) return nullptr;
+    const Json& value = object_.at(name);
+    if (!(value.*is_right)()) reject(name, expected);
+    return &value;
+  }
+
+  Json object_;
+  std::string prefix_;
+};
+
+SizeRequest read_size(const RequestFields& fields) {
+  return {fields.integer("cpuCount", 1, 255), fields.integer("memoryMB", 1, 1 << 22)};
+}
+
+// As in E2B, what is allowed wins over what is denied.
+std::optional<bool> read_outbound(const RequestFields& network, std::optional<bool> internet_access) {
+  network.refuse_if_used("rules", "outbound requests are not rewritten");
+  network.refuse_if_used("egressProxy", "outbound traffic leaves through the host");
+  network.refuse_if_used("dnsServers", "guests use the host's resolver");
+  const bool allow_all = network.lists_all_traffic("allowOut");
+  const bool deny_all = network.lists_all_traffic("denyOut");
+  return allow_all || deny_all ? allow_all : internet_access;
+}
+
+void refuse_retention(const RequestFields& fields) {
+  fields.refuse_if_used("pausedRetentionSeconds", "a paused sandbox is kept until it is killed");
+}
+
+void read_lifecycle(const RequestFields& fields, SandboxOptions& options) {
+  refuse_retention(fields);
+  const bool keep_memory = fields.flag("autoPauseMemory").value_or(true);
+  if (fields.flag("autoPause").value_or(false))
+    options.on_timeout = keep_memory ? OnTimeout::pause : OnTimeout::pause_without_memory;
+  options.auto_resume = fields.object("autoResume").flag("enabled").value_or(false);
+  if (options.auto_resume && options.on_timeout == OnTimeout::pause_without_memory)
+    fields.reject("autoPauseMemory", "true when autoResume is enabled");
+}
+
+void read_own_metadata(SandboxOptions& options) {
+  for (const auto& [key, value] : options.metadata) {
+    if (!key.starts_with("tercet.")) continue;
+    const bool idle = key == "tercet.pause_when_idle";
+    if (!idle && key != "tercet.snapshot_every")
+      throw HttpError(400, "the metadata key " + key +
+                               " is reserved; the server knows tercet.pause_when_idle and tercet.snapshot_every");
+    const auto seconds = parse_integer<int>(trim_space(value));
+    if (!seconds || *seconds < 0) throw HttpError(400, "metadata." + key + " must be a whole number of seconds");
+    (idle ? options.pause_when_idle : options.snapshot_every) = std::chrono::seconds(*seconds);
+  }
+}
+
+}  // namespace
+
+void SizeRequest::check(const Shape& shape) const {
+  if (cpus.value_or(shape.cpus) == shape.cpus && memory_mib.value_or(shape.memory_mib) == shape.memory_mib) return;
+  throw HttpError(400,
+                  "cpuCount and memoryMB must be the template's own (" + std::to_string(shape.cpus) + " and " +
+                      std::to_string(shape.memory_mib) +
+                      "); make a template of another size with `tercet sandbox pull IMAGE --name --cpus --memory`",
+                  "not_supported");
+}
+
+CreateRequest parse_create_request(std::string_view body, const ApiOptions& defaults) {
+  const RequestFields fields(body);
+  if (fields.has("mcp")) fields.refuse("mcp", "there is no MCP gateway; start MCP servers as commands");
+  fields.refuse_if_used("volumeMounts", "there are no volumes");
+  fields.object("iam").refuse_if_used("tokens", "there is no workload identity");
+
+  SandboxOptions options;
+  options.template_name = fields.text("templateID", 4096);
+  if (options.template_name.empty()) fields.reject("templateID", "the name of a template, a snapshot or an image");
+  options.metadata = fields.labels("metadata", kMaxMetadataBytes);
+  options.environment = fields.labels("envVars", kMaxEnvironmentBytes);
+  for (const auto& [name, value] : options.environment) {
+    if (name.empty() || name.find('=') != std::string::npos || (name + value).find('\0') != std::string::npos)
+      fields.reject("envVars", "free of NUL bytes, empty names and names with '='");
+  }
+  options.secure = fields.flag("secure").value_or(true);
+  read_lifecycle(fields, options);
+  options.pause_when_idle = defaults.pause_when_idle;
+  options.snapshot_every = defaults.snapshot_every;
+  read_own_metadata(options);
+
+  const RequestFields network = fields.object("network");
+  network.refuse_if_used("httpsPorts", "the proxy speaks plain HTTP to guests");
+  if (!network.flag("exposeLocalhostPorts").value_or(true))
+    network.refuse("exposeLocalhostPorts", "the proxy reaches every port; set allowPublicTraffic to false instead");
+  options.outbound = read_outbound(network, fields.flag("allow_internet_access"));
+  options.public_traffic = network.flag("allowPublicTraffic").value_or(true);
+  options.proxy_host_mask = network.text("maskRequestHost", 255);
+  return {std::move(options), fields.seconds("timeout").value_or(kDefaultTimeout), read_size(fields)};
+}
+
+ResumeRequest parse_resume_request(std::string_view body) {
+  const RequestFields fields(body);
+  return {fields.seconds("timeout").value_or(kDefaultTimeout), fields.flag("memory").value_or(true),
+          fields.flag("autoPause"), read_size(fields)};
+}
+
+PauseRequest parse_pause_request(std::string_view body) {
+  const RequestFields fields(body);
+  return {fields.flag("memory").value_or(true), fields.flag("requireHealthyGuest").value_or(false)};
+}
+
+ForkRequest parse_fork_request(std::string_view body) {
+  const RequestFields fields(body);
+  return {fields.integer("count", 1, kMaxForks).value_or(1), fields.seconds("timeout").value_or(kDefaultTimeout)};
+}
+
+BuildRequest parse_build_request(std::string_view body, const Shape& defaults) {
+  const RequestFields fields(body);
+  BuildRequest request{without_default_tag(fields.text("name", 255)), fields.text("image", 4096), defaults};
+  if (request.image.empty()) fields.reject("image", "the name of an image");
+  if (request.name.empty()) request.name = request.image;
+  const SizeRequest size = read_size(fields);
+  request.shape = {size.cpus.value_or(defaults.cpus), size.memory_mib.value_or(defaults.memory_mib),
+                   fields.integer("diskSizeMB", 1, 1 << 24).value_or(defaults.disk_mib)};
+  return request;
+}
+
+std::chrono::seconds parse_timeout_request(std::string_view body) {
+  const RequestFields fields(body);
+  const auto timeout = fields.seconds("timeout");
+  if (!timeout) fields.reject("timeout", "given, in seconds");
+  return *timeout;
+}
+
+std::chrono::seconds parse_refresh_request(std::string_view body) {
+  return std::max(RequestFields(body).seconds("duration").value_or(std::chrono::seconds(0)), std::chrono::seconds(15));
+}
+
+std::string parse_snapshot_request(std::string_view body) {
+  const RequestFields fields(body);
+  if (!fields.flag("memory").value_or(true)) fields.refuse("memory", "a snapshot always holds the memory too");
+  return without_default_tag(fields.text("name", 255));
+}
+
+bool parse_network_request(std::string_view body) {
+  const RequestFields fields(body);
+  return read_outbound(fields, fields.flag("allow_internet_access")).value_or(true);
+}
+
+void parse_retention_request(std::string_view body) { refuse_retention(RequestFields(body)); }
+
+}  // namespace tercet::sandbox

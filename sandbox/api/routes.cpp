@@ -1,0 +1,65 @@
+#include "api/routes.h"
+
+#include <array>
+
+#include "api/encoding.h"
+
+namespace tercet::sandbox {
+namespace {
+
+struct Refusal {
+  std::string_view pattern;  // and everything under it
+  const char* reason;
+};
+
+constexpr const char* kNoBuilds = "templates are made from images (`tercet sandbox pull`) or snapshots";
+
+constexpr std::array kRefusals{
+    Refusal{"/templates", kNoBuilds},
+    Refusal{"/v2/templates", kNoBuilds},
+    Refusal{"/v3/templates", kNoBuilds},
+    Refusal{"/default-templates", kNoBuilds},
+    Refusal{"/volumes", "there are no volumes"},
+    Refusal{"/volumecontent", "there are no volumes"},
+    Refusal{"/secrets", "there is no store of secrets"},
+    Refusal{"/unstable/sandboxes/{id}/record", "nothing is kept of a sandbox that has ended"},
+};
+
+// What stands for {id}, if the path fits.
+std::optional<std::string> fit_pattern(std::string_view pattern, std::string_view path, bool or_below) {
+  const std::vector<std::string_view> wanted = split_text(pattern, '/');
+  const std::vector<std::string_view> given = split_text(path, '/');
+  if (or_below ? given.size() < wanted.size() : given.size() != wanted.size()) return std::nullopt;
+  std::string id;
+  for (std::size_t index = 0; index < wanted.size(); ++index) {
+    if (wanted[index] == "{id}" && !given[index].empty())
+      id = percent_decode(given[index]);
+    else if (wanted[index] != given[index])
+      return std::nullopt;
+  }
+  return id;
+}
+
+}  // namespace
+
+RouteMatch match_route(const HttpRequest& request) {
+  const std::string_view method = request.method == "HEAD" ? std::string_view("GET") : request.method;
+  std::string other_methods;
+  for (const Route& route : control_routes()) {
+    std::optional<std::string> id = fit_pattern(route.pattern, request.path, false);
+    if (!id) continue;
+    if (route.method == method) return {&route, std::move(*id)};
+    other_methods.append(other_methods.empty() ? "" : ", ").append(route.method);
+  }
+  const std::string name = request.method + ' ' + request.path.substr(0, 200);
+  for (const auto& [pattern, reason] : kRefusals) {
+    if (fit_pattern(pattern, request.path, true))
+      throw HttpError(501, name + " is not supported: " + reason, "not_supported");
+  }
+  if (!other_methods.empty()) throw HttpError(405, name + " is not a route; use " + other_methods, "unknown_route");
+  // An SDK would take a 404 here to mean that the sandbox is gone.
+  const int status = request.path.find("/sandboxes/") != std::string::npos ? 501 : 404;
+  throw HttpError(status, name + " is not a route of this server", "unknown_route");
+}
+
+}  // namespace tercet::sandbox

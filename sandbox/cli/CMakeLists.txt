@@ -1,0 +1,10 @@
+find_package(CLI11 2.1 REQUIRED)
+find_package(CURL 7.85 REQUIRED)
+
+tercet_sandbox_part(cli
+  SOURCES client.cpp copy.cpp manage.cpp output.cpp remote_process.cpp serve.cpp signal_watcher.cpp
+  LIBRARIES tercet_sandbox_api tercet_sandbox_image CURL::libcurl)
+
+add_executable(tercet-sandbox main.cpp)
+target_link_libraries(tercet-sandbox PRIVATE tercet_sandbox_cli CLI11::CLI11 spdlog::spdlog)
+tercet_enable_warnings(tercet-sandbox)

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <chrono>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "api/api_options.h"
+#include "cli/remote_process.h"
+#include "manager/manager.h"
+
+// The program's subcommands. Each prints its result, as JSON if `json` is set, and throws on failure.
+namespace tercet::sandbox {
+
+struct ServeArguments {
+  std::string listen = "127.0.0.1:3000";
+  ManagerOptions manager;
+  ApiOptions api;
+};
+
+struct RunArguments {
+  std::string image;
+  bool pull = false;
+  ManagerOptions manager;
+};
+
+struct CreateArguments {
+  std::string template_name = "base";
+  Labels metadata;
+  Labels environment;
+  bool auto_pause = false;
+  bool no_outbound = false;
+};
+
+struct PullArguments {
+  std::string image;
+  std::string name;
+  std::optional<int> cpus;  // unset: the server's default
+  std::optional<int> memory_mib;
+  std::optional<int> disk_mib;
+};
+
+void serve_command(ServeArguments arguments, bool json);
+// These two return the command's exit status.
+int run_command(RunArguments arguments, const RemoteCommand& command, bool json);
+int exec_command(const std::string& id, const RemoteCommand& command, bool json);
+void copy_command(const std::string& source, const std::string& destination, const std::string& user, bool json);
+
+void list_sandboxes_command(bool json);
+void list_snapshots_command(bool json);
+void list_templates_command(bool json);
+void create_command(const CreateArguments& arguments, int timeout, bool json);
+void pause_command(const std::string& id, bool keep_memory, bool json);
+void resume_command(const std::string& id, int timeout, bool json);
+void fork_command(const std::string& id, int count, int timeout, bool json);
+void snapshot_command(const std::string& id, const std::string& name, bool json);
+void remove_command(const std::vector<std::string>& names, bool json);
+void pull_command(const PullArguments& arguments, bool json);
+
+}  // namespace tercet::sandbox

@@ -1,0 +1,140 @@
+#include <sys/resource.h>
+
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "api/api.h"
+#include "api/credentials.h"
+#include "api/encoding.h"
+#include "api/http_server.h"
+#include "api/requests.h"
+#include "cli/commands.h"
+#include "cli/environment.h"
+#include "cli/output.h"
+#include "cli/signal_watcher.h"
+#include "image/image_store.h"
+
+namespace tercet::sandbox {
+namespace {
+
+// A sandbox holds several descriptors, and the usual soft limit is 1,024.
+void raise_descriptor_limit() {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+std::string url_of(const Listener& listener) {
+  const bool any_address = listener.host == "0.0.0.0" || listener.host == "[::]";
+  return "http://" + (any_address ? "127.0.0.1" : listener.host) + ':' + std::to_string(listener.port);
+}
+
+void print_variables(const std::string& url, const std::string& key, bool json) {
+  if (json) {
+    print_json({{"E2B_API_URL", url}, {"E2B_SANDBOX_URL", url}, {"E2B_API_KEY", key}});
+    return;
+  }
+  const std::string word = url.find('[') == std::string::npos ? url : '\'' + url + '\'';
+  print_line("export E2B_API_URL=" + word + "\nexport E2B_SANDBOX_URL=" + word + "\nexport E2B_API_KEY=" + key);
+}
+
+void describe_choices(const Manager& manager) {
+  const ManagerStatus status = manager.status();
+  std::string why = "as --network asks";
+  if (manager.options().network.mode == "auto")
+    why = status.network == "user" ? "this process cannot set up network namespaces" : "one for each sandbox";
+  std::cerr << "accelerator: " << status.accelerator << " (" << status.accelerator_reason << ")\n"
+            << "network: " << status.network << " (" << why << ")\n";
+}
+
+// Each run at the same time has a state folder to itself. Later runs find its templates there.
+std::unique_ptr<Manager> open_private_manager(ManagerOptions options) {
+  for (int slot = 0;; ++slot) {
+    options.state = options.cache / "run" / std::to_string(slot);
+    try {
+      return std::make_unique<Manager>(options);
+    } catch (const Error& error) {
+      if (error.fault() != Fault::conflict || slot == 1023) throw;
+    }
+  }
+}
+
+// Changes when a local image is written again, whichever prefix or tag its reference has.
+std::string local_image_version(const std::string& image) {
+  if (!is_local_image(image)) return "";
+  for (const std::string_view piece : split_text(image, ':')) {
+    for (const std::filesystem::path& file :
+         {std::filesystem::path(piece) / "index.json", std::filesystem::path(piece)}) {
+      std::error_code missing;
+      const auto time = std::filesystem::last_write_time(file, missing);
+      if (!missing) return std::filesystem::absolute(file).string() + std::to_string(time.time_since_epoch().count());
+    }
+  }
+  return random_bytes(16);
+}
+
+std::string template_for_run(Manager& manager, const RunArguments& arguments) {
+  const Shape shape = arguments.manager.shape;
+  const std::string identity =
+      dump_json({arguments.image, shape.cpus, shape.memory_mib, shape.disk_mib}) + local_image_version(arguments.image);
+  const std::string name = "run-" + to_hex(sha256_digest(identity)).substr(0, 24);
+  for (const SnapshotInfo& built : manager.snapshots()) {
+    if (built.name == name && !arguments.pull) return name;
+  }
+  const SnapshotInfo fresh = manager.build_template(name, arguments.image, shape, manager.options().progress);
+  for (const SnapshotInfo& built : manager.snapshots()) {
+    if (built.id != fresh.id && built.image == fresh.image && built.shape == shape) manager.remove_snapshot(built.id);
+  }
+  return name;
+}
+
+}  // namespace
+
+void serve_command(ServeArguments arguments, bool json) {
+  const SignalWatcher signals;
+  raise_descriptor_limit();
+  // What can be refused at once is, before the slow start.
+  Listener listener = listen_on(arguments.listen);
+  const std::filesystem::path key_file = arguments.manager.state / "api-key";
+  if (std::filesystem::exists(key_file)) load_api_key(key_file);
+
+  arguments.manager.state = std::filesystem::absolute(arguments.manager.state);
+  arguments.manager.cache = cache_folder();
+  arguments.manager.progress = signals.interruptible_progress();
+  Manager manager(arguments.manager);
+  arguments.api.key = load_api_key(key_file);
+  if (arguments.api.domain.empty()) arguments.api.domain = "localhost:" + std::to_string(listener.port);
+  Api api(manager, arguments.api);
+  const HttpServer server(std::move(listener.socket), [&api](HttpExchange& exchange) { api.handle(exchange); });
+
+  describe_choices(manager);
+  print_variables(url_of(listener), arguments.api.key, json);
+  signals.await_stop();
+  std::cerr << "stopping: running sandboxes are paused, and the next start resumes them\n";
+}
+
+int run_command(RunArguments arguments, const RemoteCommand& command, bool json) {
+  SignalWatcher signals;
+  arguments.manager.cache = cache_folder();
+  arguments.manager.spare_machines = 0;
+  arguments.manager.local_images = true;
+  arguments.manager.ephemeral = true;
+  arguments.manager.progress = signals.interruptible_progress();
+  try {
+    const std::unique_ptr<Manager> manager = open_private_manager(arguments.manager);
+    const SandboxInfo sandbox =
+        manager->create({.template_name = template_for_run(*manager, arguments)}, std::chrono::seconds(kMaxSeconds));
+
+    Listener listener = listen_on("127.0.0.1:0");
+    const Endpoint endpoint{url_of(listener), url_of(listener), make_api_key()};
+    Api api(*manager, {.key = endpoint.key});
+    const HttpServer server(std::move(listener.socket), [&api](HttpExchange& exchange) { api.handle(exchange); });
+    return run_attached({endpoint, sandbox.id, sandbox.access_token, command.user}, command, signals, json);
+  } catch (const std::exception&) {
+    if (signals.stop_signal() == 0) throw;
+    return 128 + signals.stop_signal();
+  }
+}
+
+}  // namespace tercet::sandbox
