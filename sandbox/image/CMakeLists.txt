@@ -5,3 +5,8 @@ tercet_sandbox_part(image
           guest_system.cpp image_choice.cpp image_store.cpp kernel.cpp layer.cpp local_image.cpp reference.cpp
           registry.cpp sha256.cpp spool.cpp workspace.cpp
   LIBRARIES tercet_sandbox_os LibArchive::LibArchive OpenSSL::Crypto nlohmann_json::nlohmann_json)
+
+tercet_sandbox_test(image
+  SOURCES image_disk_test.cpp image_kernel_test.cpp image_local_test.cpp image_registry_test.cpp image_support.cpp
+          image_tree_test.cpp
+  LIBRARIES tercet_sandbox_image)

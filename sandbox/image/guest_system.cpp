@@ -27,7 +27,7 @@ constexpr std::array kBootModules{"virtio_mmio", "virtio_blk", "virtio_console",
 constexpr std::array kHardwareModules{
     "kernel/sound",         "kernel/drivers/gpu",          "kernel/drivers/iio",          "kernel/drivers/infiniband",
     "kernel/drivers/media", "kernel/drivers/net/ethernet", "kernel/drivers/net/wireless", "kernel/drivers/staging"};
-constexpr std::uint64_t kMaxModulesDiskBytes = std::uint64_t{1} << 30;
+constexpr std::uint64_t kMaxModulesDiskBytes = std::uint64_t{1023} << 20;
 constexpr std::size_t kKeptInitramfsFiles = 8;  // servers of several versions may share a cache
 
 void copy_decompressed(const fs::path& from, const fs::path& to) {
@@ -79,9 +79,9 @@ void build_kernel_folder(const Kernel& kernel, const fs::path& scratch, const fs
   run_tool({.arguments = {"depmod", "--basedir", root, kernel.release}});
   copy_boot_modules(root, kernel.release, into / "boot");
   run_tool({.arguments = {"mkfs.erofs", "--all-root", "-T0", into / "modules.erofs", modules}});
-  if (fs::file_size(into / "modules.erofs") >= kMaxModulesDiskBytes)
-    throw Error(Fault::invalid,
-                "the modules in " + kernel.modules.string() + " exceed 1 GiB; install them with INSTALL_MOD_STRIP=1");
+  if (fs::file_size(into / "modules.erofs") > kMaxModulesDiskBytes)
+    throw Error(Fault::invalid, "the modules in " + kernel.modules.string() +
+                                    " exceed 1023 MiB; install them with INSTALL_MOD_STRIP=1");
   fs::copy_file(kernel.image, into / "vmlinuz");
   for (const char* name : {"vmlinuz", "modules.erofs"}) fs::permissions(into / name, static_cast<fs::perms>(0644));
 }
