@@ -1,6 +1,9 @@
 #include "manager/templates.h"
 
+#include <spdlog/spdlog.h>
+
 #include "manager/guest_disk.h"
+#include "protocol/guest_call.h"
 
 namespace tercet::sandbox {
 namespace {
@@ -19,6 +22,16 @@ struct ScratchFolder {
 
   std::filesystem::path path;
 };
+
+// The SDK runs every command in bash. Reading that from the disk once, here, spares each sandbox doing so.
+void warm_up(GuestLink& link, const Image& image) {
+  try {
+    run_in_guest(link, {.caller = {image.user}, .command = {"/bin/bash", {"-c", ":"}}},
+                 Clock::now() + std::chrono::seconds(10));
+  } catch (const Error& error) {
+    spdlog::debug("no shell to warm up: {}", error.what());
+  }
+}
 
 }  // namespace
 
@@ -109,6 +122,7 @@ SourceRecord Templates::boot_and_store(SourceRecord source, const Image& image, 
   GuestLink link;
   const std::unique_ptr<Machine> machine =
       services_.booter.boot(*services_.hypervisor, disk, link, {"template", kTemplateAddress});
+  warm_up(link, image);
   link.sync_disk(Clock::now() + std::chrono::seconds(60));  // or every sandbox would write the same blocks again
   const StoredSnapshot stored = store_snapshot(machine->capture(Machine::After::hold).snapshot, services_.store);
 

@@ -12,10 +12,10 @@ namespace tercet::sandbox {
 namespace {
 
 // x86-64-v3, which recent distributions need, spelled out so that a newer QEMU gives the same CPU. Without arat an
-// idle guest keeps a host core busy.
+// idle guest keeps a host core busy, and without xsaveopt QEMU 7.2 hangs a kernel that turns on xsave.
 constexpr const char* kEmulatedCpu =
     "qemu64,+arat,+rdtscp,+ssse3,+sse4.1,+sse4.2,+popcnt,+movbe,+abm,+bmi1,+bmi2,+xsave,+avx,+avx2,+f16c,+fma,+aes,"
-    "+pclmulqdq,+svm,+npt";
+    "+xsaveopt,+pclmulqdq,+svm,+npt";
 // Nested virtualisation would expose much more of the host's kernel to the guest.
 constexpr const char* kHostCpu = "host,-vmx,-svm";
 

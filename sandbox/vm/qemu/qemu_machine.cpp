@@ -155,6 +155,9 @@ void QemuMachine::launch(Start start, const GuestSystem* system) {
   try {
     folder_.record(process_, slot_->number());
     take_control(std::move(qmp), std::move(mapper));
+    // The dynamic linker only warns about a library that it cannot preload, and the guest would be unguarded.
+    if (last_words().find("cannot be preloaded") != std::string::npos)
+      throw Error(Fault::internal, "a library is missing");
   } catch (const Error& error) {
     throw Error(error.fault(), std::string("cannot start QEMU: ") + error.what() + last_words());
   }

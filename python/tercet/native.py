@@ -1,0 +1,23 @@
+"""Finds and runs Tercet's native programs."""
+
+import os
+import shutil
+import sysconfig
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+
+def program(name: str) -> Path:
+    """The one installed beside the `tercet` command, or else the one in PATH."""
+    found = shutil.which(name, path=sysconfig.get_path("scripts")) or shutil.which(name)
+    if found is None:
+        raise FileNotFoundError(
+            f"{name} is not installed. In a checkout, `./run sandbox --help` builds it; see docs/sandbox.md"
+        )
+    return Path(found)
+
+
+def forward(name: str, arguments: Sequence[str]) -> NoReturn:
+    path = program(name)
+    os.execv(path, [str(path), *arguments])
