@@ -112,7 +112,7 @@ HostRules::~HostRules() {
   undo();
 }
 
-void HostRules::sweep() const { remove_dead_servers(lock_host()); }
+void HostRules::sweep() { remove_dead_servers(lock_host()); }
 
 void HostRules::watch(const std::stop_token& stop) {
   const auto following = stop_signal_.follow(stop);

@@ -22,7 +22,7 @@ class HostRules {
   ~HostRules();  // removes the group's links too
 
   // Removes the tables of servers that are dead and have no guest left.
-  void sweep() const;
+  static void sweep();
 
  private:
   void watch(const std::stop_token& stop);

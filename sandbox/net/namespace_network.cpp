@@ -53,7 +53,7 @@ class NamespaceNetwork final : public Network {
       for (const Link& link : links.all())
         if (link.group == group_ && !link_names_.contains(link.name)) links.remove(link.index);
     }
-    host_.sweep();
+    HostRules::sweep();
   }
 
  private:

@@ -76,7 +76,7 @@ std::string_view NetlinkAttributes::bytes(int type) const {
   for (const auto* attribute = reinterpret_cast<const nlattr*>(bytes_.data());
        mnl_attr_ok(attribute, static_cast<int>(end - reinterpret_cast<const char*>(attribute)));
        attribute = mnl_attr_next(attribute)) {
-    if (mnl_attr_get_type(attribute) == type)
+    if (std::cmp_equal(mnl_attr_get_type(attribute), type))
       return {static_cast<const char*>(mnl_attr_get_payload(attribute)), mnl_attr_get_payload_len(attribute)};
   }
   return {};

@@ -13,6 +13,7 @@
 namespace tercet::sandbox {
 namespace {
 
+// NOLINTNEXTLINE(misc-multiple-inheritance): GoogleTest's way to give a fixture a parameter
 class NetPromises : public NetworkWorld, public testing::WithParamInterface<const char*> {
  protected:
   void start(NetworkOptions options = {}) {
