@@ -27,6 +27,8 @@ class GuestStream {
   // Nothing at the deadline, and 0 at the end.
   virtual std::optional<std::size_t> read(std::span<char> into, Deadline deadline) = 0;
   virtual void write(std::string_view bytes, Deadline deadline) = 0;
+  // Waits until it can take something, and returns how much: 0 at the deadline.
+  virtual std::size_t write_some(std::string_view bytes, Deadline deadline) = 0;
   virtual void close_write() = 0;
   virtual void abort() = 0;  // from any thread; wakes the others
 };
@@ -41,6 +43,8 @@ class GuestLink {
 
   GuestLink();
   ~GuestLink();
+  GuestLink(const GuestLink&) = delete;
+  GuestLink& operator=(const GuestLink&) = delete;
 
   // Queues the greeting and returns, so that it is waiting when the guest starts. Replaces any earlier socket.
   void attach(Fd socket, const GuestIdentity& identity, Streams streams);
@@ -48,11 +52,14 @@ class GuestLink {
   void await_ready(Deadline deadline);
   void detach();  // leaves no thread, and no buffer that is not needed
   void close();   // for good: every stream is lost
+  bool closed() const;
 
   GuestUsage usage(Deadline deadline);
   void sync_disk(Deadline deadline);
   // Connects to a TCP port inside the guest. Fault::unavailable if nothing listens.
   std::unique_ptr<GuestStream> dial(std::uint16_t port, Deadline deadline);
+  // A new stream to the agent, for a GuestCall. It may outlive the link.
+  std::unique_ptr<GuestStream> open();
 
  private:
   class State;

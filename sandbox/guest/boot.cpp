@@ -1,0 +1,163 @@
+#include "guest/boot.h"
+
+#include <fcntl.h>
+#include <sys/mount.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <thread>
+
+#include "guest/entries.h"
+#include "guest/launch.h"
+#include "guest/modules.h"
+#include "guest/refusal.h"
+
+namespace tercet::sandbox::agent {
+namespace {
+
+constexpr unsigned long kPlainFiles = MS_NOSUID | MS_NODEV;
+
+void mount_at(const std::string& target, const char* kind, const std::string& source, unsigned long flags = 0,
+              const char* options = nullptr) {
+  make_folders(target, {});
+  if (mount(source.c_str(), target.c_str(), kind, flags, options) < 0) refuse_errno("mount " + source + " on", target);
+}
+
+void write_text(const std::string& path, std::string_view text) {
+  write_all(open_file(path, O_WRONLY | O_CREAT | O_TRUNC, 0644).get(), text);
+}
+
+// The kernel finds some devices only after their module has loaded.
+template <class Test>
+void await_device(const char* what, Test present) {
+  const Deadline deadline = Clock::now() + std::chrono::seconds(30);
+  while (!present()) {
+    if (Clock::now() > deadline) throw Error(Fault::internal, std::string("the machine has no ") + what);
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  }
+}
+
+// Returns the writable disk, which no path leads to afterwards.
+Fd switch_to_image() {
+  await_device("/dev/vda3", [] { return access("/dev/vda3", F_OK) == 0; });
+  mount_at("/image", "erofs", "/dev/vda2", MS_RDONLY);
+  // The disk's unwritten blocks read as zeros already, and writing them would fill snapshots.
+  mount_at("/disk", "ext4", "/dev/vda3", MS_NOATIME, "noinit_itable");
+  make_folders("/disk/upper", {});
+  make_folders("/disk/work", {});
+  mount_at("/merged", "overlay", "overlay", MS_NOATIME,
+           "lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,index=on,redirect_dir=on,xino=auto");
+  Fd disk = open_file("/disk", O_PATH | O_DIRECTORY);
+
+  // Moving it over the initramfs, which a chroot alone would not do, lets containers pivot and users make namespaces.
+  checked(chdir("/merged"), "enter the new root");
+  checked(mount(".", "/", nullptr, MS_MOVE, nullptr), "move the new root");
+  checked(chroot("."), "switch to the new root");
+  checked(chdir("/"), "enter the new root");
+  return disk;
+}
+
+void mount_system_folders() {
+  mount_at("/proc", "proc", "proc", kPlainFiles | MS_NOEXEC);
+  mount_at("/sys", "sysfs", "sysfs", kPlainFiles | MS_NOEXEC);
+  mount_at("/sys/fs/cgroup", "cgroup2", "cgroup2", kPlainFiles | MS_NOEXEC, "nsdelegate");
+  mount_at("/dev", "devtmpfs", "devtmpfs", MS_NOSUID);
+  mount_at("/dev/pts", "devpts", "devpts", MS_NOSUID | MS_NOEXEC, "gid=5,mode=620,ptmxmode=666");
+  mount_at("/dev/shm", "tmpfs", "tmpfs", kPlainFiles);
+  mount_at("/dev/mqueue", "mqueue", "mqueue", kPlainFiles | MS_NOEXEC);
+  for (const auto& [link, target] : {std::pair{"/dev/fd", "/proc/self/fd"},
+                                     {"/dev/stdin", "/proc/self/fd/0"},
+                                     {"/dev/stdout", "/proc/self/fd/1"},
+                                     {"/dev/stderr", "/proc/self/fd/2"}})
+    checked(symlink(target, link), "link the standard streams");
+}
+
+// Images prepare folders in /run for their services, such as /run/postgresql. Those stay, with their owners.
+void mount_run() {
+  std::vector<std::pair<std::string, struct stat>> folders;
+  const auto collect = [&](const std::string& parent) {
+    for (const FolderItem& item : read_folder(parent)) {
+      struct stat status{};
+      const std::string path = join_path(parent, item.name);
+      if (item.is_folder && stat(path.c_str(), &status) == 0) folders.emplace_back(path, status);
+    }
+  };
+  collect("/run");
+  for (std::size_t index = 0; index < folders.size(); ++index) collect(std::string(folders[index].first));
+
+  mount_at("/run", "tmpfs", "tmpfs", kPlainFiles, "mode=755");
+  for (const auto& [path, status] : folders) {
+    make_folders(path, {.uid = status.st_uid, .gid = status.st_gid});
+    chmod(path.c_str(), status.st_mode & 07777);
+  }
+}
+
+// Containers keep their layers in overlayfs, whose writable part cannot itself be on overlayfs.
+void mount_container_storage(const Fd& disk) {
+  if (!is_folder("/var/lib")) return;
+  for (const char* name : {"docker", "containerd", "containers"}) {
+    const std::string target = join_path("/var/lib", name);
+    const std::string source = "/proc/self/fd/" + std::to_string(disk.get()) + "/" + name;
+    if (!read_folder(target).empty()) continue;
+    make_folders(source, {});
+    mount_at(target, nullptr, source, MS_BIND);
+  }
+}
+
+void offer_modules() {
+  mount_at(modules_folder(), "erofs", "/dev/vda1", MS_RDONLY);
+  write_text("/proc/sys/kernel/modprobe", "/proc/1/exe");
+  create_module_devices();
+}
+
+void keep_path_in_login_shells() {
+  const char* script = "/etc/profile.d/00-tercet-path.sh";
+  if (!is_folder("/etc/profile.d") || access(script, F_OK) == 0) return;
+  const std::string saved = kSavedPathVariable;
+  write_text(script, "# /etc/profile has replaced the PATH of the image or the command.\nPATH=${" + saved +
+                         ":-$PATH}\nunset " + saved + "\n");
+}
+
+void tune_kernel() {
+  const rlimit files{65536, 1 << 20};
+  checked(setrlimit(RLIMIT_NOFILE, &files), "raise the limit of open files");
+  write_text("/proc/sys/fs/inotify/max_user_instances", "1024");
+  write_text("/proc/sys/fs/inotify/max_user_watches", "262144");
+  write_text("/proc/sys/net/ipv4/ping_group_range", "0 2147483647");
+  write_text("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
+  // The network has no IPv6, and looking for a router would keep waking the guest.
+  const char* ipv6_switch = "/proc/sys/net/ipv6/conf/eth0/disable_ipv6";
+  if (access(ipv6_switch, F_OK) == 0) write_text(ipv6_switch, "1");
+}
+
+Fd open_host_port() {
+  Fd port;
+  await_device("virtio-serial port", [&] {
+    for (const FolderItem& item : read_folder("/sys/class/virtio-ports"))
+      if (!port && item.name.ends_with("p1"))
+        port.reset(open(join_path("/dev", item.name).c_str(), O_RDWR | O_NONBLOCK | O_CLOEXEC));
+    return static_cast<bool>(port);
+  });
+  return port;
+}
+
+}  // namespace
+
+Fd boot() {
+  umask(022);
+  mount_at("/dev", "devtmpfs", "devtmpfs");
+  load_boot_modules();
+  const Fd disk = switch_to_image();
+  mount_system_folders();
+  mount_run();
+  try_or_report([] { make_folders("/etc", {}); });
+  if (mkdir("/tmp", 0777) == 0) chmod("/tmp", 01777);
+  try_or_report(offer_modules);
+  try_or_report([&] { mount_container_storage(disk); });
+  try_or_report(keep_path_in_login_shells);
+  try_or_report(tune_kernel);
+  return open_host_port();
+}
+
+}  // namespace tercet::sandbox::agent

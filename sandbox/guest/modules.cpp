@@ -1,0 +1,80 @@
+#include "guest/modules.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/sysmacros.h>
+#include <sys/utsname.h>
+#include <unistd.h>
+
+#include <cerrno>
+
+#include "guest/entries.h"
+#include "guest/module_index.h"
+#include "guest/refusal.h"
+#include "guest/text.h"
+#include "os/fd.h"
+
+namespace tercet::sandbox::agent {
+namespace {
+
+bool load_module_file(const std::string& path) {
+  const Fd file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  return file && (syscall(SYS_finit_module, file.get(), "", 0) == 0 || errno == EEXIST);
+}
+
+std::string read_module_table(const char* name) {
+  const std::string path = join_path(modules_folder(), name);
+  return access(path.c_str(), R_OK) == 0 ? read_file(path) : "";
+}
+
+}  // namespace
+
+std::string modules_folder() {
+  utsname system{};
+  uname(&system);
+  return join_path("/lib/modules", system.release);
+}
+
+void load_boot_modules() {
+  for (const FolderItem& item : read_folder("/modules")) {
+    const std::string path = join_path("/modules", item.name);
+    // ENODEV: it is for a feature that this CPU lacks.
+    if (!load_module_file(path) && errno != ENODEV) refuse_errno("load", path);
+    unlink(path.c_str());
+  }
+}
+
+bool load_module_on_demand(std::string_view name) {
+  const ModuleIndex index{read_module_table("modules.dep"), read_module_table("modules.alias"),
+                          read_module_table("modules.softdep")};
+  bool loaded = false;
+  // An alias may name several modules, of which only some fit this machine.
+  for (const std::string& file : index.files_for(name)) {
+    std::string_view stem = std::string_view(file).substr(file.rfind('/') + 1);
+    std::string state = "/sys/module/" + std::string(take_until(stem, '.')) + "/initstate";
+    std::ranges::replace(state, '-', '_');
+    const bool live = access(state.c_str(), F_OK) == 0 && read_file(state) == "live\n";
+    if (live || load_module_file(join_path(modules_folder(), file))) loaded = true;
+  }
+  return loaded;
+}
+
+void create_module_devices() {
+  const std::string table = read_module_table("modules.devname");
+  for (std::string_view rest = table; !rest.empty();) {
+    std::string_view line = take_line(rest);  // such as "fuse fuse c10:229"
+    if (take_word(line).starts_with('#')) continue;
+    const std::string path = join_path("/dev", take_word(line));
+    if (!line.starts_with('c')) continue;
+    line.remove_prefix(1);
+    const auto major = to_number(take_until(line, ':'));
+    const auto minor = to_number(line);
+    if (!major || !minor) continue;
+    make_folders(path.substr(0, path.rfind('/')), {});
+    mknod(path.c_str(), S_IFCHR | 0600, makedev(*major, *minor));
+  }
+  for (const char* shared : {"/dev/fuse", "/dev/net/tun"}) chmod(shared, 0666);
+}
+
+}  // namespace tercet::sandbox::agent

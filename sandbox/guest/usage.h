@@ -1,0 +1,9 @@
+#pragma once
+
+#include "protocol/messages.h"
+
+namespace tercet::sandbox::agent {
+
+wire::Usage measure_usage();
+
+}  // namespace tercet::sandbox::agent
