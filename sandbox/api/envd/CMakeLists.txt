@@ -1,0 +1,6 @@
+find_package(ZLIB REQUIRED)
+
+tercet_sandbox_part(envd
+  SOURCES connect.cpp download.cpp envd.cpp filesystem_service.cpp guest_exchange.cpp gzip.cpp multipart.cpp
+          process_service.cpp upload.cpp
+  LIBRARIES tercet_sandbox_http tercet_sandbox_protocol ZLIB::ZLIB)
