@@ -104,10 +104,9 @@ GuestLease Api::admit_to_guest(const HttpRequest& request, const GuestAddress& a
     }
     return manager_.guest(sandbox.id);
   } catch (const Error& error) {
-    if (error.fault() == Fault::not_found) throw HttpError(502, "the sandbox was not found");
-    if (error.fault() == Fault::conflict)
-      throw HttpError(502, "the sandbox was not found running: it is paused, and connecting to it resumes it");
-    throw;
+    if (error.fault() != Fault::not_found && error.fault() != Fault::conflict) throw;
+    const std::string cause = error.what();
+    throw HttpError(502, cause.ends_with("was not found") ? cause : "a running sandbox was not found: " + cause);
   }
 }
 

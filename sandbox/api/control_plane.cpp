@@ -6,7 +6,6 @@
 #include "api/replies.h"
 #include "api/requests.h"
 #include "api/routes.h"
-#include "image/image_store.h"
 
 namespace tercet::sandbox {
 namespace {
@@ -204,8 +203,6 @@ Reply delete_template(const ControlCall& call) {
 
 Reply build_template_from_image(const ControlCall& call) {
   const BuildRequest request = parse_build_request(call.body, call.manager.options().shape);
-  if (is_local_image(request.image) && !call.manager.options().local_images)
-    throw HttpError(403, request.image + " is a path on the server's host; start the server with --local-images");
   HttpExchange& exchange = call.exchange;
   exchange.begin_response(200, {{"Content-Type", "application/x-ndjson"}});
   std::mutex writing;

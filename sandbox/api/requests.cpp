@@ -67,11 +67,11 @@ class RequestFields {
   bool lists_all_traffic(const char* name) const {
     const Json* list = typed(name, &Json::is_array, "a list");
     if (list == nullptr) return false;
-    for (const Json& entry : *list) {
-      if (entry != "0.0.0.0/0" && entry != "::/0")
-        refuse(name, "outbound access is on or off, so the only entry taken is 0.0.0.0/0");
-    }
-    return std::ranges::any_of(*list, [](const Json& entry) { return entry == "0.0.0.0/0"; });
+    // Guests have no IPv6, so ::/0 may stand beside it.
+    const auto all = std::count(list->begin(), list->end(), Json("0.0.0.0/0"));
+    if (!list->empty() && (all == 0 || all + std::count(list->begin(), list->end(), Json("::/0")) != std::ssize(*list)))
+      refuse(name, "outbound access is on or off, so the only entry taken is 0.0.0.0/0");
+    return all > 0;
   }
 
   bool has(const char* name) const { return object_.contains(name) && !object_.at(name).is_null(); }

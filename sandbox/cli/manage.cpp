@@ -70,7 +70,8 @@ bool delete_if_there(Client& client, const std::string& path) {
 // The server has another working folder.
 std::string with_absolute_path(const std::string& image) {
   if (!is_local_image(image)) return image;
-  const std::size_t start = image.find(':') < image.find('/') && !image.starts_with('.') ? image.find(':') + 1 : 0;
+  const std::size_t colon = image.find(':');
+  const std::size_t start = is_local_image(image.substr(0, colon)) ? 0 : colon + 1;  // after a prefix such as oci:
   return image.substr(0, start) + std::filesystem::absolute(image.substr(start)).lexically_normal().string();
 }
 

@@ -5,14 +5,13 @@
 
 #include "api/api.h"
 #include "api/credentials.h"
-#include "api/encoding.h"
 #include "api/http_server.h"
+#include "api/listing.h"
 #include "api/requests.h"
 #include "cli/commands.h"
 #include "cli/environment.h"
 #include "cli/output.h"
 #include "cli/signal_watcher.h"
-#include "image/image_store.h"
 
 namespace tercet::sandbox {
 namespace {
@@ -60,35 +59,6 @@ std::unique_ptr<Manager> open_private_manager(ManagerOptions options) {
   }
 }
 
-// Changes when a local image is written again, whichever prefix or tag its reference has.
-std::string local_image_version(const std::string& image) {
-  if (!is_local_image(image)) return "";
-  for (const std::string_view piece : split_text(image, ':')) {
-    for (const std::filesystem::path& file :
-         {std::filesystem::path(piece) / "index.json", std::filesystem::path(piece)}) {
-      std::error_code missing;
-      const auto time = std::filesystem::last_write_time(file, missing);
-      if (!missing) return std::filesystem::absolute(file).string() + std::to_string(time.time_since_epoch().count());
-    }
-  }
-  return random_bytes(16);
-}
-
-std::string template_for_run(Manager& manager, const RunArguments& arguments) {
-  const Shape shape = arguments.manager.shape;
-  const std::string identity =
-      dump_json({arguments.image, shape.cpus, shape.memory_mib, shape.disk_mib}) + local_image_version(arguments.image);
-  const std::string name = "run-" + to_hex(sha256_digest(identity)).substr(0, 24);
-  for (const SnapshotInfo& built : manager.snapshots()) {
-    if (built.name == name && !arguments.pull) return name;
-  }
-  const SnapshotInfo fresh = manager.build_template(name, arguments.image, shape, manager.options().progress);
-  for (const SnapshotInfo& built : manager.snapshots()) {
-    if (built.id != fresh.id && built.image == fresh.image && built.shape == shape) manager.remove_snapshot(built.id);
-  }
-  return name;
-}
-
 }  // namespace
 
 void serve_command(ServeArguments arguments, bool json) {
@@ -123,8 +93,9 @@ int run_command(RunArguments arguments, const RemoteCommand& command, bool json)
   arguments.manager.progress = signals.interruptible_progress();
   try {
     const std::unique_ptr<Manager> manager = open_private_manager(arguments.manager);
-    const SandboxInfo sandbox =
-        manager->create({.template_name = template_for_run(*manager, arguments)}, std::chrono::seconds(kMaxSeconds));
+    if (arguments.pull && find_snapshot(manager->snapshots(), arguments.image))
+      manager->remove_snapshot(arguments.image);
+    const SandboxInfo sandbox = manager->create({.template_name = arguments.image}, std::chrono::seconds(kMaxSeconds));
 
     Listener listener = listen_on("127.0.0.1:0");
     const Endpoint endpoint{url_of(listener), url_of(listener), make_api_key()};

@@ -1,0 +1,481 @@
+openapi: 3.1.0
+info:
+  title: Tercet sandboxes, control plane
+  version: "1"
+  description: >
+    The part of E2B's control plane that the server has, and its own additions. Fields that a request does not list
+    are passed over, and null stands for an absent field. Commands, files and guests' ports share the port, and are
+    described in docs/sandbox-api.md.
+security: [{key: []}, {bearer: []}]
+
+paths:
+  /health:
+    get:
+      summary: Whether the server is up
+      security: []
+      responses:
+        "200":
+          description: It is
+          content: {application/json: {schema: {type: object, required: [status], properties: {status: {const: ok}}}}}
+  /metrics:
+    get:
+      summary: The server's metrics
+      responses:
+        "200": {description: Prometheus's text format, content: {text/plain: {schema: {type: string}}}}
+        default: &error {$ref: "#/components/responses/Error"}
+
+  /sandboxes:
+    post: &create
+      summary: Start a sandbox from a template, a snapshot or an image
+      parameters: [&idempotency {$ref: "#/components/parameters/IdempotencyKey"}]
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "#/components/schemas/NewSandbox"}}}
+      responses:
+        "201": &access {$ref: "#/components/responses/Access"}
+        default: *error
+    get:
+      summary: List every running sandbox
+      parameters:
+        - &metadata
+          name: metadata
+          in: query
+          description: A query string of its own, such as a=1&b=2. Every pair must match
+          schema: {type: string}
+      responses: &sandboxes
+        "200":
+          description: The sandboxes
+          headers: &page
+            X-Next-Token: {description: The nextToken of any next page, schema: {type: string}}
+          content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/Listed"}}}}
+        default: *error
+  /v2/sandboxes:
+    post: *create
+    get:
+      summary: List sandboxes, a page at a time
+      parameters:
+        - *metadata
+        - {name: state, in: query, explode: false, schema: {type: array, items: {enum: [running, paused]}}}
+        - {name: template, in: query, schema: {type: string}}
+        - {name: startedAfter, in: query, schema: &time {type: string, format: date-time}}
+        - &order {name: order, in: query, schema: {enum: [desc, asc], default: desc}}
+        - &limit {name: limit, in: query, schema: {type: integer, minimum: 1, maximum: 10000, default: 100}}
+        - &token {name: nextToken, in: query, schema: {type: string}}
+      responses: *sandboxes
+  /sandboxes/metrics:
+    get:
+      summary: The latest usage of several sandboxes
+      parameters: [{name: sandbox_ids, in: query, explode: false, schema: &strings {type: array, items: {type: string}}}]
+      responses:
+        "200":
+          description: By id. Sandboxes that are gone, or have no sample yet, are left out
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [sandboxes]
+                properties: {sandboxes: {type: object, additionalProperties: {$ref: "#/components/schemas/Usage"}}}
+        default: *error
+  /sandboxes/{id}:
+    parameters: &id [{name: id, in: path, required: true, schema: {type: string}}]
+    get:
+      summary: Describe a sandbox
+      responses:
+        "200":
+          description: The sandbox
+          content: {application/json: {schema: {$ref: "#/components/schemas/Detail"}}}
+        default: *error
+    delete:
+      summary: Kill a sandbox, running or paused
+      responses: &done
+        "204": {description: Done}
+        default: *error
+  /sandboxes/{id}/timeout:
+    parameters: *id
+    post:
+      summary: Set the time left, from now
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              required: [timeout]
+              properties: {timeout: &seconds {type: integer, minimum: 0, maximum: 2147483647}}
+      responses: *done
+  /sandboxes/{id}/refreshes:
+    parameters: *id
+    post:
+      summary: Leave at least this much time, and at least 15 seconds
+      requestBody: {content: {application/json: {schema: {type: object, properties: {duration: *seconds}}}}}
+      responses: *done
+  /sandboxes/{id}/pause:
+    parameters: *id
+    post:
+      summary: Save a sandbox durably and stop it. 409 if it is paused already
+      requestBody:
+        content:
+          application/json:
+            schema:
+              type: object
+              properties:
+                memory: {type: boolean, default: true, description: If false it boots from its disk when resumed}
+                requireHealthyGuest: {type: boolean, default: false, description: 503 unless the guest answers}
+      responses: *done
+  /sandboxes/{id}/resume:
+    parameters: *id
+    post:
+      summary: Resume a sandbox. 409 if it is running
+      requestBody: &resume
+        content:
+          application/json:
+            schema:
+              type: object
+              properties:
+                timeout: &timeout {type: integer, minimum: 0, maximum: 2147483647, default: 300}
+                memory: {type: boolean, default: true, description: If false a paused sandbox is rebooted}
+                cpuCount: &fixed {type: integer, description: Must be the template's own}
+                memoryMB: *fixed
+      responses: {"201": *access, default: *error}
+  /sandboxes/{id}/connect:
+    parameters: *id
+    post: &connect
+      summary: Resume a paused sandbox (201), or extend a running one's timeout (200)
+      requestBody: *resume
+      responses: {"200": *access, "201": *access, default: *error}
+  /v2/sandboxes/{id}/connect:
+    parameters: *id
+    post: *connect
+  /sandboxes/{id}/fork:
+    parameters: *id
+    post:
+      summary: Copy a sandbox while it keeps running
+      parameters: [*idempotency]
+      requestBody:
+        content:
+          application/json:
+            schema:
+              type: object
+              properties: {count: {type: integer, minimum: 1, maximum: 256, default: 1}, timeout: *timeout}
+      responses:
+        "201":
+          description: An entry for each fork
+          headers:
+            Server-Timing: &stall
+              description: stall;dur=MS, the milliseconds for which the guest stood still
+              schema: {type: string}
+          content:
+            application/json:
+              schema:
+                type: array
+                items:
+                  oneOf:
+                    - {type: object, required: [sandbox], properties: {sandbox: {$ref: "#/components/schemas/Access"}}}
+                    - &failed {type: object, required: [error], properties: {error: {$ref: "#/components/schemas/Error"}}}
+        default: *error
+  /sandboxes/{id}/snapshots:
+    parameters: *id
+    post:
+      summary: Save a sandbox's memory and disk durably, while it keeps running
+      parameters: [*idempotency]
+      requestBody:
+        content:
+          application/json:
+            schema:
+              type: object
+              properties:
+                name: {type: string, maxLength: 255, description: NAME or NAME:TAG. One that is in use moves here}
+                memory: {const: true}
+      responses:
+        "201":
+          description: The snapshot
+          headers:
+            Server-Timing: *stall
+            Tercet-Written-Bytes: {description: What this snapshot added to the store, schema: {type: integer}}
+          content: {application/json: {schema: {$ref: "#/components/schemas/Snapshot"}}}
+        default: *error
+  /sandboxes/{id}/network:
+    parameters: *id
+    put:
+      summary: Switch outbound access off, or with an empty body on
+      requestBody:
+        content:
+          application/json:
+            schema:
+              type: object
+              properties:
+                allow_internet_access: {type: boolean}
+                allowOut: &everything {type: array, items: {enum: [0.0.0.0/0, "::/0"]}}
+                denyOut: *everything
+      responses: *done
+  /sandboxes/{id}/paused-retention:
+    parameters: *id
+    put:
+      summary: Confirm that a paused sandbox is kept until it is killed
+      requestBody:
+        content: {application/json: {schema: {type: object, properties: {pausedRetentionSeconds: {type: "null"}}}}}
+      responses: *done
+  /sandboxes/{id}/metrics:
+    parameters: *id
+    get:
+      summary: A sandbox's recent usage
+      parameters:
+        - {name: start, in: query, description: Seconds since 1970, schema: {type: integer}}
+        - {name: end, in: query, description: Seconds since 1970, schema: {type: integer}}
+      responses:
+        "200":
+          description: Oldest first
+          content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/Usage"}}}}
+        default: *error
+  /sandboxes/{id}/logs:
+    parameters: *id
+    get:
+      summary: The end of the guest's console. Line N is dated N milliseconds after the sandbox's start
+      parameters:
+        - {name: start, in: query, description: Milliseconds since 1970, schema: {type: integer}}
+        - &lines {name: limit, in: query, schema: {type: integer, minimum: 0, default: 1000}}
+      responses:
+        "200":
+          description: The lines, in two forms
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [logs, logEntries]
+                properties:
+                  logs:
+                    type: array
+                    items: {type: object, required: [timestamp, line], properties: {timestamp: *time, line: {type: string}}}
+                  logEntries: {$ref: "#/components/schemas/LogEntries"}
+        default: *error
+  /v2/sandboxes/{id}/logs:
+    parameters: *id
+    get:
+      summary: The same lines, with filters
+      parameters:
+        - {name: cursor, in: query, description: Milliseconds since 1970, schema: {type: integer}}
+        - *lines
+        - {name: direction, in: query, schema: {enum: [forward, backward], default: forward}}
+        - {name: level, in: query, description: Every line is info, schema: {enum: [debug, info, warn, error]}}
+        - {name: search, in: query, schema: {type: string}}
+      responses:
+        "200":
+          description: The lines
+          content:
+            application/json:
+              schema: {type: object, required: [logs], properties: {logs: {$ref: "#/components/schemas/LogEntries"}}}
+        default: *error
+
+  /snapshots:
+    get:
+      summary: List snapshots, a page at a time
+      parameters:
+        - {name: sandboxID, in: query, schema: {type: string}}
+        - {name: name, in: query, description: An id or a name. Without a tag it matches all, schema: {type: string}}
+        - *order
+        - *limit
+        - *token
+      responses:
+        "200":
+          description: The snapshots
+          headers: *page
+          content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/Snapshot"}}}}
+        default: *error
+  /templates:
+    get:
+      summary: List every template that has been built
+      responses: &templates
+        "200":
+          description: The templates
+          headers: *page
+          content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/Template"}}}}
+        default: *error
+  /v2/templates:
+    get:
+      summary: List templates, a page at a time
+      parameters: [*order, *limit, *token]
+      responses: *templates
+  /v2/templates/{id}:
+    parameters: *id
+    get:
+      summary: Describe a template or snapshot, by its id or name
+      responses:
+        "200":
+          description: The template
+          content: {application/json: {schema: {$ref: "#/components/schemas/Template"}}}
+        default: *error
+  /templates/aliases/{id}:
+    parameters: *id
+    get:
+      summary: Whether a template or snapshot exists. 404 if not
+      responses:
+        "200":
+          description: It does
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [templateID, public]
+                properties: {templateID: {type: string}, public: {const: false}}
+        default: *error
+  /templates/{id}:
+    parameters: *id
+    delete:
+      summary: Delete a template or snapshot, by its id or name. Sandboxes that started from it go on
+      responses: *done
+  /tercet/templates:
+    post:
+      summary: Fetch an image and make a template of it
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              required: [image]
+              properties:
+                image: {type: string, maxLength: 4096}
+                name: {type: string, maxLength: 255, description: By default the image's}
+                cpuCount: &size {type: integer, minimum: 1, description: By default the server's}
+                memoryMB: *size
+                diskSizeMB: *size
+      responses:
+        "200":
+          description: A line for each step as it happens, then the template or an error
+          content:
+            application/x-ndjson:
+              schema:
+                oneOf:
+                  - {type: object, required: [progress], properties: {progress: {type: string}}}
+                  - {type: object, required: [template], properties: {template: {$ref: "#/components/schemas/Template"}}}
+                  - *failed
+        default: *error
+
+components:
+  securitySchemes:
+    key: {type: apiKey, in: header, name: X-API-Key}
+    bearer: {type: http, scheme: bearer}
+  parameters:
+    IdempotencyKey:
+      name: Idempotency-Key
+      in: header
+      description: A repeat gets the first success's answer. The latest 10,000 are kept until the server stops
+      schema: {type: string, maxLength: 255}
+  responses:
+    Access:
+      description: What is needed to use the sandbox
+      content: {application/json: {schema: {$ref: "#/components/schemas/Access"}}}
+    Error:
+      description: Any failure
+      content: {application/json: {schema: {$ref: "#/components/schemas/Error"}}}
+  schemas:
+    Error:
+      type: object
+      required: [code, message]
+      properties:
+        code: {type: integer, description: The HTTP status}
+        message: {type: string}
+        error_code: {enum: [not_supported, unknown_route, template_not_found, idempotency_request_mismatch]}
+    NewSandbox:
+      type: object
+      required: [templateID]
+      properties:
+        templateID: {type: string, minLength: 1, maxLength: 4096}
+        timeout: *timeout
+        metadata: &labels {type: object, maxProperties: 1024, additionalProperties: {type: string}}
+        envVars: *labels
+        cpuCount: *fixed
+        memoryMB: *fixed
+        secure: {type: boolean, default: true, description: If false the id alone opens commands and files}
+        autoPause: {type: boolean, default: false}
+        autoPauseMemory: {type: boolean, default: true}
+        autoResume: {type: object, properties: {enabled: {type: boolean, default: false}}}
+        allow_internet_access: {type: boolean}
+        network: &network
+          type: object
+          properties:
+            allowPublicTraffic: {type: boolean, default: true}
+            maskRequestHost: {type: string, maxLength: 255}
+            allowOut: *everything
+            denyOut: *everything
+    Shape:
+      type: object
+      required: [cpuCount, memoryMB, diskSizeMB, envdVersion, templateID]
+      properties:
+        cpuCount: {type: integer}
+        memoryMB: {type: integer}
+        diskSizeMB: {type: integer}
+        envdVersion: {type: string}
+        templateID: {type: string}
+    Identity:
+      $ref: "#/components/schemas/Shape"
+      required: [sandboxID, alias, clientID]
+      properties:
+        sandboxID: {type: string, pattern: "^[a-z0-9]{16,}$"}
+        alias: {type: string, description: The name that it was started by}
+        clientID: {type: string}
+    Access:
+      $ref: "#/components/schemas/Identity"
+      required: [domain, envdAccessToken, trafficAccessToken]
+      properties:
+        domain: {type: string}
+        envdAccessToken: {type: string}
+        trafficAccessToken: {type: [string, "null"]}
+    Listed:
+      $ref: "#/components/schemas/Identity"
+      required: [state, startedAt, endAt, metadata]
+      properties:
+        state: {enum: [running, paused]}
+        startedAt: *time
+        endAt: *time
+        metadata: *labels
+        pausedRetentionSeconds: {type: "null"}
+        expiresAt: {type: "null"}
+    Detail:
+      allOf: [{$ref: "#/components/schemas/Listed"}, {$ref: "#/components/schemas/Access"}]
+      required: [allowInternetAccess, network, lifecycle, crashes]
+      properties:
+        allowInternetAccess: {type: boolean}
+        network: *network
+        lifecycle: {type: object, properties: {onTimeout: {enum: [kill, pause]}, autoResume: {type: boolean}}}
+        crashes: {type: integer, description: How often it went back to its last snapshot}
+    Snapshot:
+      type: object
+      required: [snapshotID, names, sandboxID, createdAt]
+      properties: {snapshotID: {type: string}, names: *strings, sandboxID: {type: string}, createdAt: *time}
+    Template:
+      $ref: "#/components/schemas/Shape"
+      required: [names, image, createdAt]
+      properties:
+        names: *strings
+        aliases: *strings
+        image: {type: string}
+        createdAt: *time
+        updatedAt: *time
+        isDefault: {type: boolean}
+        buildID: {type: string}
+        buildStatus: {const: ready}
+        buildCount: {const: 1}
+        public: {const: false}
+        createdBy: {type: "null"}
+        lastSpawnedAt: {type: "null", description: Starts are not recorded}
+        spawnCount: {const: 0, description: Starts are not recorded}
+    Usage:
+      type: object
+      required: [timestamp, timestampUnix, cpuCount, cpuUsedPct, memUsed, memCache, memTotal, diskUsed, diskTotal]
+      properties:
+        timestamp: *time
+        timestampUnix: {type: integer}
+        cpuCount: {type: integer}
+        cpuUsedPct: {type: number, minimum: 0, maximum: 100}
+        memUsed: &bytes {type: integer, description: In bytes}
+        memCache: *bytes
+        memTotal: *bytes
+        diskUsed: *bytes
+        diskTotal: *bytes
+    LogEntries:
+      type: array
+      items:
+        type: object
+        required: [timestamp, message, level, fields]
+        properties: {timestamp: *time, message: {type: string}, level: {const: info}, fields: {type: object}}
