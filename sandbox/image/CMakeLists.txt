@@ -3,8 +3,8 @@ find_package(LibArchive REQUIRED)
 tercet_sandbox_part(image
   SOURCES apt.cpp archive.cpp base_image.cpp blob_store.cpp documents.cpp erofs_writer.cpp file_tree.cpp
           guest_system.cpp image_choice.cpp image_store.cpp kernel.cpp layer.cpp local_image.cpp reference.cpp
-          registry.cpp sha256.cpp spool.cpp workspace.cpp
-  LIBRARIES tercet_sandbox_os LibArchive::LibArchive OpenSSL::Crypto nlohmann_json::nlohmann_json)
+          registry.cpp spool.cpp workspace.cpp
+  LIBRARIES tercet_sandbox_os LibArchive::LibArchive nlohmann_json::nlohmann_json)
 
 tercet_sandbox_test(image
   SOURCES image_disk_test.cpp image_kernel_test.cpp image_local_test.cpp image_registry_test.cpp image_support.cpp

@@ -5,10 +5,10 @@
 #include <algorithm>
 
 #include "image/reference.h"
-#include "image/sha256.h"
 #include "image/text.h"
 #include "image/workspace.h"
 #include "os/error.h"
+#include "os/sha256.h"
 
 namespace tercet::sandbox {
 namespace fs = std::filesystem;

@@ -79,10 +79,12 @@ class Field {
 struct DepthGuard : nlohmann::detail::json_sax_acceptor<Json> {
   int depth = 0;
 
+  // NOLINTBEGIN(bugprone-derived-method-shadowing-base-method): the parser is a template over this type
   bool start_object(std::size_t /*size*/) { return ++depth <= kMaxDocumentDepth; }
   bool start_array(std::size_t /*size*/) { return ++depth <= kMaxDocumentDepth; }
   bool end_object() { return --depth >= 0; }
   bool end_array() { return --depth >= 0; }
+  // NOLINTEND(bugprone-derived-method-shadowing-base-method)
 };
 
 Json parse_document(std::string_view text, const std::string& what) {

@@ -170,8 +170,10 @@ class ErofsWriter {
     std::ranges::sort(entries);
     std::string bytes;
     for (std::size_t first = 0, last = 0; first < entries.size(); first = last) {
-      for (std::size_t used = 0; last < entries.size(); ++last)
-        if ((used += sizeof(DiskEntry) + entries[last].first.size()) > kBlockBytes) break;
+      for (std::size_t used = 0; last < entries.size(); ++last) {
+        used += sizeof(DiskEntry) + entries[last].first.size();
+        if (used > kBlockBytes) break;
+      }
       bytes.resize(aligned_to(bytes.size(), kBlockBytes));
       std::string names;
       for (const auto& [name, node] : std::span(entries).subspan(first, last - first)) {
@@ -193,7 +195,7 @@ class ErofsWriter {
     std::uint64_t length = sizeof(DiskInode) + encode_xattrs(node.attributes.xattrs).size();
     const std::vector<bool>& chunks = node.contents.chunk_has_data;
     const std::uint64_t tail = inode.size % kBlockBytes;
-    if (inode.size >= kChunkBytes && std::find(chunks.begin(), chunks.end(), false) != chunks.end()) {
+    if (inode.size >= kChunkBytes && std::ranges::find(chunks, false) != chunks.end()) {
       inode.layout = DataLayout::chunks;
       length += chunks.size() * sizeof kHoleAddress;
     } else if (tail > 0 && length + tail < kBlockBytes) {

@@ -1,6 +1,7 @@
 #include "image/file_tree.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "image/text.h"
 #include "os/error.h"
@@ -12,7 +13,8 @@ constexpr std::string_view kWhiteoutPrefix = ".wh.";
 constexpr std::string_view kOpaqueMarker = ".wh..wh..opq";
 // Images from Docker's aufs driver carry its bookkeeping in such folders, and hard links into them.
 constexpr std::string_view kAufsPrefix = ".wh..wh.";
-constexpr int kMaxSymlinkHops = 40;
+constexpr std::size_t kMaxSymlinkHops = 40;
+constexpr std::size_t kMaxWalkedNames = 1024;
 
 void require_at_most(std::size_t value, std::size_t limit, const char* what) {
   if (value > limit) throw Error(Fault::invalid, "over the limit of " + std::to_string(limit) + " " + what);
@@ -46,7 +48,8 @@ void FileTree::count_entry(std::size_t metadata_bytes) {
 FileNode* FileTree::parent_of(const Names& path, Walk walk) {
   std::vector<FileNode*> trail{&root_};
   Names ahead(path.rbegin() + 1, path.rend());
-  for (int hops = 0; !ahead.empty();) {
+  for (std::size_t hops = 0, walked = 0; !ahead.empty();) {
+    require_at_most(++walked, kMaxWalkedNames, "names in a path and the links that it follows");
     const std::string name = std::move(ahead.back());
     ahead.pop_back();
     if (name == ".." && trail.size() > 1) trail.pop_back();
@@ -80,6 +83,7 @@ FileNode* FileTree::parent_of(const Names& path, Walk walk) {
 
 // NOLINTNEXTLINE(misc-no-recursion): kMaxDepth bounds it
 void FileTree::remove_lower_children(FileNode& folder) const {
+  if (std::exchange(folder.cleared_in_layer, layer_) == layer_) return;
   std::erase_if(folder.children, [&](const auto& named) { return named.second.layer != layer_; });
   for (auto& [name, child] : folder.children) remove_lower_children(*child.node);
 }

@@ -35,6 +35,7 @@ struct FileNode {
   std::uint32_t device_major = 0;
   std::uint32_t device_minor = 0;
   std::map<std::string, Child> children;
+  std::size_t cleared_in_layer = 0;  // spares repeated whiteouts from walking the same folders again
 
   bool is(std::uint32_t type) const { return (attributes.mode & S_IFMT) == type; }
 };

@@ -12,10 +12,10 @@
 
 #include "image/archive.h"
 #include "image/kernel.h"
-#include "image/sha256.h"
 #include "image/text.h"
 #include "image/workspace.h"
 #include "os/error.h"
+#include "os/sha256.h"
 
 namespace tercet::sandbox {
 namespace fs = std::filesystem;
@@ -55,12 +55,12 @@ void stage_modules(const Kernel& kernel, const fs::path& into) {
 void copy_boot_modules(const fs::path& root, const std::string& release, const fs::path& into) {
   fs::create_directories(into);
   std::set<fs::path> copied;
-  for (const std::string name : kBootModules) {
+  for (const char* name : kBootModules) {
     const ToolResult plan = try_tool({.arguments = {"modprobe", "--dirname", root, "--set-version", release, "--config",
                                                     "/dev/null", "--show-depends", name}});
     if (plan.status != 0)
-      throw Error(Fault::invalid,
-                  "guests need " + name + ", which kernel " + release + " has neither built in nor as a module");
+      throw Error(Fault::invalid, std::string("guests need ") + name + ", which kernel " + release +
+                                      " has neither built in nor as a module");
     constexpr std::string_view kLoad = "insmod ";
     for (const std::string& step : split_on(plan.output, '\n')) {
       if (!step.starts_with(kLoad)) continue;

@@ -4,9 +4,9 @@
 
 #include "image/archive.h"
 #include "image/erofs_writer.h"
-#include "image/sha256.h"
 #include "image/text.h"
 #include "os/error.h"
+#include "os/sha256.h"
 
 namespace tercet::sandbox {
 namespace {
@@ -82,8 +82,10 @@ std::string apply_layer(const std::filesystem::path& layer, FileTree& tree, Spoo
     }
   }
   std::uint64_t padding = 0;
-  while (const std::size_t size = next_block().size())
-    if ((padding += size) > kMaxBytesAfterLastEntry) throw Error(Fault::invalid, "over 64 MiB follow its last entry");
+  while (const std::size_t size = next_block().size()) {
+    padding += size;
+    if (padding > kMaxBytesAfterLastEntry) throw Error(Fault::invalid, "over 64 MiB follow its last entry");
+  }
   return hash.finish();
 }
 

@@ -2,6 +2,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <climits>
 #include <map>
 
 #include "image/archive.h"
@@ -57,7 +58,9 @@ class ImageFiles {
     Decompressor source(archive);
     TarReader tar([&] { return source.next(); });
     std::uint64_t room = Spool::kMaxBytes;
-    for (std::size_t count = 1; archive_entry* entry = tar.next_entry(); ++count) {
+    std::size_t count = 0;
+    while (archive_entry* entry = tar.next_entry()) {
+      ++count;
       const fs::path name = fs::path(archive_entry_pathname(entry)).lexically_normal();
       const auto size = static_cast<std::uint64_t>(archive_entry_size(entry));
       if (count > kMaxArchiveMembers || size > room || name.native().size() > PATH_MAX)

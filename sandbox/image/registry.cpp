@@ -61,6 +61,8 @@ Error pull_failure(const RegistryReference& reference, const std::string& errors
     return {Fault::no_space, "the cache's disk is too full for " + image};
   if (says({"no image found in manifest list", "no image found in image index"}))
     return {Fault::invalid, "it has no version for linux/amd64"};
+  if (says({"getting credentials", "getting username and password"}))
+    return {Fault::unavailable, "cannot read the stored login for " + image + detail};
   if (says({"dial tcp", "proxyconnect", "i/o timeout", "handshake timeout"}))
     return {Fault::unavailable, "the registry of " + image + " cannot be reached" + detail};
   if (says({"manifest unknown", "name unknown", "not found", "StatusCode: 404"})) return {Fault::not_found, unknown};

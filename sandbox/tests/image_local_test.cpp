@@ -1,8 +1,8 @@
 #include <thread>
 
 #include "image/reference.h"
-#include "image/sha256.h"
 #include "image/workspace.h"
+#include "os/sha256.h"
 #include "tests/image_support.h"
 
 namespace tercet::sandbox::image_test {

@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "image/documents.h"
-#include "image/sha256.h"
+#include "os/sha256.h"
 #include "os/spawn.h"
 #include "tests/image_support.h"
 
@@ -148,6 +148,8 @@ test "$1 $(cat)" = "get 127.0.0.1:5000" && echo '{"Username":"tester","Secret":"
   write(home_ / "elsewhere/config.json", R"({"credsStore":"absent"})");
   EXPECT_TRUE(refuses(name, Fault::not_found, "docker login"));
   EXPECT_NE(progress_.find("docker-credential-absent, which is not installed"), std::string::npos);
+  write(home_ / "elsewhere/config.json", R"({"credHelpers":{"127.0.0.1:5000":"absent"}})");
+  EXPECT_TRUE(refuses(kRegistry + std::string("other"), Fault::unavailable, "cannot read the stored login"));
 }
 
 TEST(DockerLogin, IsAskedForUnderTheNameThatDockerGaveIt) {

@@ -7,7 +7,7 @@
 #include <cstdlib>
 
 #include "image/archive.h"
-#include "image/sha256.h"
+#include "os/sha256.h"
 
 namespace tercet::sandbox::image_test {
 namespace {

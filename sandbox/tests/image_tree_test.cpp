@@ -162,9 +162,13 @@ TEST(FileTree, RefusesWhatNoFileSystemCouldHold) {
   tree.add("deep", node_of(S_IFLNK, 0, deep));
   tree.add("long", node_of(S_IFLNK, 0, std::string(256, 'n')));
   tree.add("plain", node_of(S_IFREG));
+  std::string winding;
+  for (int turn = 0; turn < 600; ++turn) winding += "d/../";
+  tree.add("winding", node_of(S_IFLNK, 0, winding));
   const Files cases{{"../x", "leaves the image's root"},
                     {"a/../../x", "leaves the image's root"},
                     {"loop/x", "40 symbolic links"},
+                    {"winding/x", "1024 names"},
                     {"deep/" + deep + "x", "256 levels"},
                     {"long/x", "255 bytes in a name"},
                     {std::string(256, 'n'), "255 bytes in a name"},
