@@ -4,3 +4,4 @@ tercet_sandbox_part(
           services.cpp spare_pool.cpp templates.cpp
   LIBRARIES tercet_sandbox_guest tercet_sandbox_image tercet_sandbox_net tercet_sandbox_protocol tercet_sandbox_vm
             SQLite::SQLite3)
+tercet_sandbox_test(manager SOURCES manager_catalog_test.cpp snapshot_test.cpp vm_nbd_test.cpp LIBRARIES tercet_sandbox_manager)

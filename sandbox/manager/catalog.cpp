@@ -3,7 +3,7 @@
 #include <spdlog/spdlog.h>
 
 #include "os/error.h"
-#include "snapshot/sha256.h"
+#include "os/sha256.h"
 
 namespace tercet::sandbox {
 namespace {
@@ -40,7 +40,7 @@ constexpr const char* kTriggers = R"(
 )";
 
 std::string row_checksum(const std::string& snapshot, const std::string& record) {
-  return to_hex(sha256(snapshot + record));
+  return sha256_hex(snapshot + record);
 }
 
 // Rows begin with id, snapshot, record, checksum.

@@ -3,25 +3,13 @@
 #include <spdlog/spdlog.h>
 
 #include "manager/guest_disk.h"
+#include "os/scratch_folder.h"
 #include "protocol/guest_call.h"
 
 namespace tercet::sandbox {
 namespace {
 
 constexpr const char* kTemplateAddress = "198.18.0.3";
-
-// Removed with the object.
-struct ScratchFolder {
-  explicit ScratchFolder(const LayerStore& store) : path(store.scratch_path()) { make_folder(path / "work"); }
-  ScratchFolder(const ScratchFolder&) = delete;
-  ScratchFolder& operator=(const ScratchFolder&) = delete;
-  ~ScratchFolder() {
-    std::error_code ignored;
-    std::filesystem::remove_all(path, ignored);
-  }
-
-  std::filesystem::path path;
-};
 
 // The SDK runs every command in bash. Reading that from the disk once, here, spares each sandbox doing so.
 void warm_up(GuestLink& link, const Image& image) {
@@ -110,7 +98,8 @@ std::shared_ptr<Layer> Templates::image_layer(const Image& image, const Progress
       progress(std::string(error.what()) + "; building it again");
     }
   }
-  const ScratchFolder scratch(services_.store);
+  const ScratchFolder scratch(services_.store.scratch());
+  make_folder(scratch.path / "work");
   images_.build_disk(image, scratch.path / "disk", scratch.path / "work", progress);
   return services_.store.import(scratch.path / "disk");
 }

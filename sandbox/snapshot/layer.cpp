@@ -8,7 +8,7 @@
 #include <bit>
 
 #include "os/error.h"
-#include "snapshot/sha256.h"
+#include "os/sha256.h"
 
 namespace tercet::sandbox {
 namespace {
@@ -71,7 +71,7 @@ std::shared_ptr<const Seal> Layer::read_seal(int file, const std::string& name) 
 
   Seal seal{name, footer.size, std::string(blocks * kDigestBytes, '\0'), std::vector<std::atomic<bool>>(blocks)};
   read_at(file, seal.checksums, footer.size);
-  if (to_hex(sha256(trailer_of(seal))) != name) throw damaged_layer(name, "its checksums do not match its name");
+  if (sha256_hex(trailer_of(seal)) != name) throw damaged_layer(name, "its checksums do not match its name");
   return std::make_shared<const Seal>(std::move(seal));
 }
 
@@ -83,7 +83,7 @@ std::shared_ptr<const Seal> Layer::write_seal() {
     seal.verified[block] = true;
   }
   const std::string trailer = trailer_of(seal);
-  seal.name = to_hex(sha256(trailer));
+  seal.name = sha256_hex(trailer);
   write_at(writer_.get(), trailer, size_);
   checked(ftruncate(writer_.get(), static_cast<off_t>(size_ + trailer.size())), "trim a layer");
   checked(fsync(writer_.get()), "sync a layer");

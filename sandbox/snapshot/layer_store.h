@@ -19,7 +19,8 @@ class LayerStore {
 
   std::shared_ptr<Layer> open(const std::string& name);
   std::shared_ptr<Layer> draft() const;
-  // An unused path on the store's file system. Whatever is there is removed at the next start.
+  // A folder on the store's file system that is emptied at each start, and an unused path in it.
+  const std::filesystem::path& scratch() const { return scratch_; }
   std::filesystem::path scratch_path() const;
 
   // The layer is durable after the next sync(). A draft path outside the store stays until its owner removes it.

@@ -3,8 +3,8 @@
 #include <nlohmann/json.hpp>
 
 #include "os/error.h"
+#include "os/sha256.h"
 #include "snapshot/compaction.h"
-#include "snapshot/sha256.h"
 
 namespace tercet::sandbox {
 namespace {
@@ -72,13 +72,13 @@ StoredSnapshot store_snapshot(Snapshot snapshot, LayerStore& store) {
                          {"devices", encode_extents(snapshot.devices, stored.layers)},
                          {"disk", encode_extents(snapshot.disk, stored.layers)}}
                         .dump();
-  stored.id = to_hex(sha256(stored.manifest));
+  stored.id = sha256_hex(stored.manifest);
   stored.contents = std::move(snapshot);
   return stored;
 }
 
 StoredSnapshot open_snapshot(const std::string& id, std::string manifest, LayerStore& store) {
-  if (to_hex(sha256(manifest)) != id) throw Error(Fault::corrupt, "manifest " + id + " fails its checksum");
+  if (sha256_hex(manifest) != id) throw Error(Fault::corrupt, "manifest " + id + " fails its checksum");
   const json fields = json::parse(manifest);
   if (fields.at("version") != kManifestVersion)
     throw Error(Fault::corrupt, "manifest " + id + " has format version " + fields.at("version").dump() +

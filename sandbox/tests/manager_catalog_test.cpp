@@ -1,0 +1,94 @@
+#include <gtest/gtest.h>
+
+#include "manager/catalog.h"
+#include "os/scratch_folder.h"
+#include "tests/expect_fault.h"
+
+namespace tercet::sandbox {
+namespace {
+
+class Catalogs : public testing::Test {
+ protected:
+  StoredSnapshot snapshot_of(const std::string& bytes) {
+    const auto draft = store.draft();
+    Snapshot snapshot;
+    snapshot.disk.assign({{0, bytes.size()}, draft, draft->append(bytes)});
+    return store_snapshot(snapshot, store);
+  }
+
+  ScratchFolder folder{testing::TempDir()};
+  std::filesystem::path file = folder.path / "catalog.sqlite";
+  LayerStore store{folder.path};
+};
+
+TEST_F(Catalogs, AStaleGenerationIsRefused) {
+  Catalog catalog(file);
+  const StoredSnapshot head = snapshot_of("a");
+  SandboxRecord record{.info = {.id = "i1"}, .head = head.id};
+  catalog.put(record, Sync::later, &head);
+  SandboxRecord stale = record;
+  catalog.put(record, Sync::later);
+  expect_fault(Fault::conflict, "i1", [&] { catalog.put(stale, Sync::later); });
+  EXPECT_EQ(catalog.sandboxes().at(0).generation, 2);
+}
+
+TEST_F(Catalogs, LayersAreReferencedForAsLongAsAnythingNeedsThem) {
+  Catalog catalog(file);
+  const StoredSnapshot first = snapshot_of("a");
+  const StoredSnapshot second = snapshot_of("b");
+  SandboxRecord record{.info = {.id = "i1"}, .head = first.id};
+  const SourceRecord kept{.info = {.id = "s1", .name = "latest"}, .snapshot = first.id};
+  catalog.put(record, Sync::now, &first, &kept);
+  record.head = second.id;
+  catalog.put(record, Sync::now, &second);
+  EXPECT_EQ(catalog.referenced_layers().size(), 2);
+
+  catalog.put({.info = {.id = "s2", .name = "latest"}, .snapshot = second.id}, second);
+  EXPECT_EQ(catalog.referenced_layers(), second.layers);
+  EXPECT_FALSE(catalog.find_source("s1"));
+  catalog.remove_sandbox("i1");
+  EXPECT_EQ(catalog.referenced_layers(), second.layers);
+  catalog.remove_source("s2");
+  EXPECT_TRUE(catalog.referenced_layers().empty());
+}
+
+TEST_F(Catalogs, ADamagedRecordIsLeftOutAndKeepsItsLayers) {
+  const StoredSnapshot head = snapshot_of("a");
+  SandboxRecord record{.info = {.id = "i1"}, .head = head.id};
+  Catalog(file).put(record, Sync::now, &head);
+  Database(file).script("UPDATE sandboxes SET record = replace(record, 'running', 'paused')");
+  Catalog catalog(file);
+  EXPECT_TRUE(catalog.sandboxes().empty());
+  EXPECT_EQ(catalog.referenced_layers(), head.layers);
+}
+
+TEST_F(Catalogs, ANewerFormatOrAnotherFileIsRefusedUntouched) {
+  Database(file).script("PRAGMA user_version = 2");
+  expect_fault(Fault::corrupt, "version 2", [&] { Catalog{file}; });
+  const std::string text(5000, 'x');
+  replace_file(file, text);
+  expect_fault(Fault::corrupt, "not a database", [&] { Catalog{file}; });
+  EXPECT_EQ(read_file(file), text);
+}
+
+// Stored records must open in every later release, so these two are pinned.
+TEST(Records, VersionOneReadsAndWritesAsItDid) {
+  const std::string shape = R"("shape":{"cpus":2,"disk_mib":64,"memory_mib":256})";
+  const std::string defaults = R"("defaults":{"environment":{"A":"b"},"folder":"/w","user":"u"})";
+  const std::string sandbox =
+      R"({"address":257,"head_is_template":true,"info":{"access_token":"a","crashes":1,)" + defaults +
+      R"(,"ends_at":2000,"id":"i1","options":{"auto_resume":true,"environment":{"C":"d"},"metadata":{"e":"f"},)"
+      R"("on_timeout":"pause_without_memory","outbound":false,"pause_when_idle":3,"proxy_host_mask":"m",)"
+      R"("public_traffic":false,"secure":false,"snapshot_every":4,"template_name":"n"},)" +
+      shape +
+      R"(,"started_at":1000,"template_id":"t1","timeout":5,"traffic_token":"t"},"machine":"m1","phase":"dozing"})";
+  EXPECT_EQ(encode_record(decode_sandbox(sandbox)), sandbox);
+  const std::string source = R"({"automatic":true,)" + defaults +
+                             R"(,"image_digest":"d","image_layer":"l","info":{"created_at":7,"id":"t1","image":"i",)"
+                             R"("name":"n","sandbox_id":"",)" +
+                             shape + R"(},"requirements":"r"})";
+  EXPECT_EQ(encode_record(decode_source(source)), source);
+}
+
+}  // namespace
+}  // namespace tercet::sandbox
