@@ -1,11 +1,11 @@
 #include "api/credentials.h"
 
 #include <openssl/crypto.h>
-#include <openssl/sha.h>
 
 #include "api/encoding.h"
 #include "os/error.h"
 #include "os/fd.h"
+#include "os/sha256.h"
 
 namespace tercet::sandbox {
 
@@ -38,13 +38,6 @@ std::string load_api_key(const std::filesystem::path& file) {
   }
 }
 
-std::string sha256_digest(std::string_view bytes) {
-  std::string digest(SHA256_DIGEST_LENGTH, '\0');
-  SHA256(reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size(),
-         reinterpret_cast<unsigned char*>(digest.data()));
-  return digest;
-}
-
 bool same_secret(std::string_view offered, std::string_view secret) {
   return !secret.empty() && offered.size() == secret.size() &&
          CRYPTO_memcmp(offered.data(), secret.data(), secret.size()) == 0;
@@ -65,7 +58,7 @@ bool is_signed_by(const HttpRequest& request, std::string_view access_token) {
   std::string signed_text = request.parameter("path").value_or("") + (reads ? ":read:" : ":write:") +
                             request.parameter("username").value_or("") + ':' + std::string(access_token);
   if (const auto expiration = request.parameter("signature_expiration")) signed_text += ':' + *expiration;
-  std::string signature = "v1_" + base64_encode(sha256_digest(signed_text));
+  std::string signature = "v1_" + base64_encode(sha256(signed_text));
   std::erase(signature, '=');
   return !access_token.empty() && same_secret(request.parameter("signature").value_or(""), signature);
 }

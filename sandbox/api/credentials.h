@@ -15,7 +15,6 @@ std::string parse_api_key(std::string_view text);
 // Reads the file, or makes it.
 std::string load_api_key(const std::filesystem::path& file);
 
-std::string sha256_digest(std::string_view bytes);
 // In a time that says nothing of where they differ. An empty secret matches nothing.
 bool same_secret(std::string_view offered, std::string_view secret);
 // In X-API-Key, or as a bearer token.

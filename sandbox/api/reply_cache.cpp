@@ -1,12 +1,12 @@
 #include "api/reply_cache.h"
 
-#include "api/credentials.h"
+#include "os/sha256.h"
 
 namespace tercet::sandbox {
 
 Reply ReplyCache::once(const std::string& key, std::string_view request, const std::function<Reply()>& attempt) {
   if (key.size() > 255) throw HttpError(400, "Idempotency-Key must be at most 255 bytes");
-  const std::string digest = sha256_digest(request);
+  const std::string digest = sha256(request);
   std::unique_lock lock(mutex_);
   for (auto found = entries_.find(key); found != entries_.end(); found = entries_.find(key)) {
     const Entry& entry = found->second;

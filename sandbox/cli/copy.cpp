@@ -50,7 +50,7 @@ class Copier {
 
   void download(const std::string& source, const std::string& destination) {
     Json entry = call("Stat", source).at("entry");
-    entry.erase("symlinkTarget");  // what is named is followed; links below it are copied as links
+    entry.erase("symlinkText");  // what is named is followed; links below it are copied as links
     if (destination.ends_with('/')) fs::create_directories(destination);
     const fs::path target =
         fs::is_directory(destination) ? fs::path(destination) / last_name(source) : fs::weakly_canonical(destination);
@@ -112,9 +112,9 @@ class Copier {
   // NOLINTNEXTLINE(misc-no-recursion)
   void download_entry(const Json& entry, const fs::path& source, int parent, const std::string& name, int depth) {
     if (depth > kMaxCopyDepth) throw Error(Fault::invalid, "folders are nested more than 256 deep");
-    if (entry.contains("symlinkTarget")) {
+    if (entry.contains("symlinkText")) {
       unlinkat(parent, name.c_str(), 0);
-      if (symlinkat(entry.value("symlinkTarget", "").c_str(), parent, name.c_str()) < 0) throw_errno("link " + name);
+      if (symlinkat(entry.value("symlinkText", "").c_str(), parent, name.c_str()) < 0) throw_errno("link " + name);
       ++files_;
     } else if (is_folder_entry(entry)) {
       if (mkdirat(parent, name.c_str(), 0777) < 0 && errno != EEXIST) throw_errno("make the folder " + name);

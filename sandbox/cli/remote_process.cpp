@@ -88,19 +88,9 @@ class ProcessEvents {
         listener_.on_output(stream == "stderr" ? STDERR_FILENO : STDOUT_FILENO,
                             base64_decode(text.get_ref<const std::string&>()));
     } else if (event.contains("end")) {
-      status_ = shell_status(event.at("end"));
+      const Json& end = event.at("end");
+      status_ = end.contains("signal") ? 128 + end.value("signal", 0) : end.value("exitCode", 0);
     }
-  }
-
-  // After a signal, E2B's protocol has the code -1 and a status such as "signal: killed".
-  static int shell_status(const Json& end) {
-    const int code = end.value("exitCode", 0);
-    if (code >= 0) return code;
-    const std::string status = lower_case(end.value("status", ""));
-    for (int number = 1; number < 32; ++number) {
-      if (status == "signal: " + lower_case(sigdescr_np(number))) return 128 + number;
-    }
-    return 255;
   }
 
   void fail(const Json& error) {

@@ -17,6 +17,10 @@ class SocketStream : public GuestStream {
     return receive_some(socket_, into, deadline);
   }
   void write(std::string_view bytes, Deadline deadline) override { send_all(socket_, bytes, deadline); }
+  std::size_t write_some(std::string_view bytes, Deadline deadline) override {
+    write(bytes, deadline);
+    return bytes.size();
+  }
   void close_write() override { shutdown(socket_, SHUT_WR); }
   void abort() override { shutdown(socket_, SHUT_RDWR); }
 
