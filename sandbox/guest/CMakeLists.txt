@@ -11,3 +11,7 @@ target_link_libraries(tercet_sandbox_agent PRIVATE Threads::Threads)
 
 tercet_sandbox_part(guest)
 tercet_sandbox_embed(tercet_sandbox_guest guest_agent_program tercet_sandbox_agent)
+
+tercet_sandbox_test(guest
+  SOURCES guest_tables_test.cpp ../guest/accounts.cpp ../guest/module_index.cpp
+  LIBRARIES tercet_sandbox_protocol)

@@ -4,3 +4,5 @@ tercet_sandbox_part(envd
   SOURCES connect.cpp download.cpp envd.cpp filesystem_service.cpp guest_exchange.cpp gzip.cpp multipart.cpp
           process_service.cpp upload.cpp
   LIBRARIES tercet_sandbox_http tercet_sandbox_protocol ZLIB::ZLIB)
+
+tercet_sandbox_test(envd SOURCES envd_body_test.cpp LIBRARIES tercet_sandbox_envd)
