@@ -184,7 +184,7 @@ paths:
             schema:
               type: object
               properties:
-                name: {type: string, maxLength: 255, description: NAME or NAME:TAG. One that is in use moves here}
+                name: {type: string, maxLength: 255, description: NAME or NAME:TAG. It replaces any of that name}
                 memory: {const: true}
       responses:
         "201":

@@ -49,10 +49,11 @@ Json names_of(const SnapshotInfo& snapshot) {
   return snapshot.name.empty() ? Json::array() : Json::array({snapshot.name});
 }
 
+// As in E2B, a named snapshot goes by its name, which outlasts it when another takes its place.
 Json snapshot_fields(const SnapshotInfo& snapshot) {
   Json names = names_of(snapshot);
   if (!names.empty() && snapshot.name.find(':') == std::string::npos) names[0] = snapshot.name + ":default";
-  return {{"snapshotID", snapshot.id},
+  return {{"snapshotID", names.empty() ? Json(snapshot.id) : names[0]},
           {"names", names},
           {"sandboxID", snapshot.sandbox_id},
           {"createdAt", rfc3339(snapshot.created_at)}};

@@ -74,14 +74,7 @@ class Program {
 
   int run(int count, char** arguments) {
     try {
-      // What follows `--` is the guest's command, whatever it looks like.
-      const std::span words(arguments, count);
-      const auto dashes = std::ranges::find(words, std::string_view("--"));
-      app_.parse(static_cast<int>(dashes - words.begin()), arguments);
-      if (dashes != words.end()) command_.arguments.insert(command_.arguments.end(), dashes + 1, words.end());
-      const CLI::App* chosen = app_.get_subcommands().front();
-      if (!command_.arguments.empty() && chosen->get_option_no_throw("command") == nullptr)
-        throw CLI::ExtrasError(command_.arguments);
+      const CLI::App* chosen = parse({arguments, arguments + count});
       if (chosen->get_option_no_throw("--workdir") != nullptr) status_ = kOwnFailure;
       actions_.at(chosen)();
       return status_;
@@ -94,6 +87,19 @@ class Program {
   }
 
  private:
+  // What follows `--` is the guest's command, whatever it looks like. Returns the subcommand.
+  const CLI::App* parse(std::span<char*> words) {
+    auto rest = std::ranges::find(words, std::string_view("--"));
+    app_.parse(static_cast<int>(rest - words.begin()), words.data());
+    const CLI::App* chosen = app_.get_subcommands().front();
+    std::vector<std::string>& command = command_.arguments = chosen->remaining();
+    if (!command.empty() && command.front().starts_with('-')) throw CLI::ExtrasError({command.front()});
+    if (command.empty() && rest != words.end()) ++rest;
+    command.insert(command.end(), rest, words.end());
+    if (!command.empty() && !chosen->get_prefix_command()) throw CLI::ExtrasError(command);
+    return chosen;
+  }
+
   static CLI::Option* add_flag(CLI::App& command, const std::string& flags, bool& value, const std::string& help) {
     return command.add_flag_callback(flags, [&value] { value = true; }, help);
   }
@@ -124,13 +130,9 @@ class Program {
     return command;
   }
 
-  CLI::Option* add_guest_command(CLI::App& command) {
+  void add_guest_command(CLI::App& command) {
     add_flag(with_process_options(command), "-t,--tty", command_.terminal, "Give the command a terminal");
-    const auto store = [this](const std::vector<std::string>& words) {
-      command_.arguments = words;
-      return true;
-    };
-    return command.add_option("command", store, "The program and its arguments, after --")->expected(1, -1)->take_all();
+    command.prefix_command()->footer("The program and its arguments come last, best after --. Without one, a shell.");
   }
 
   // With no command, a shell.
