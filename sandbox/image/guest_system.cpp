@@ -83,7 +83,8 @@ void build_kernel_folder(const Kernel& kernel, const fs::path& scratch, const fs
     throw Error(Fault::invalid, "the modules in " + kernel.modules.string() +
                                     " exceed 1023 MiB; install them with INSTALL_MOD_STRIP=1");
   fs::copy_file(kernel.image, into / "vmlinuz");
-  for (const char* name : {"vmlinuz", "modules.erofs"}) fs::permissions(into / name, static_cast<fs::perms>(0644));
+  for (const char* name : {"vmlinuz", "modules.erofs"})
+    checked(chmod((into / name).c_str(), 0644), "set a file's mode");
 }
 
 void write_initramfs(const fs::path& path, std::string_view agent, const fs::path& boot_modules) {

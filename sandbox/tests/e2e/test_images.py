@@ -202,7 +202,7 @@ def test_base_has_its_user_and_tools_and_nothing_of_the_host(sandbox):
     sandbox.commands.run("cmp /etc/apt/sources.list /usr/share/doc/apt/examples/sources.list")
     assert output(sandbox, "grep -rs Acquire:: /etc/apt/apt.conf.d; ls /etc/apt/sources.list.d") == ""
     # Python would compile its library again in each sandbox if a file's time had changed on the way.
-    assert "is stale" not in sandbox.commands.run("python -v -c 'import json'").stderr
+    assert output(sandbox, "python -BSv -c 'import keyword' 2>&1 | grep -c 'keyword.*pyc matches'") == "1"
 
 
 def test_root_mounts_a_loop_disk(sandbox):
