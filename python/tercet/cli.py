@@ -54,6 +54,14 @@ def _bench_kda(arguments: argparse.Namespace) -> int:
     return kda.run(arguments.device, arguments.only, arguments.impl, arguments.heads, arguments.tokens)
 
 
+def _bench_sandbox(arguments: argparse.Namespace) -> int:
+    from tercet.bench import sandbox
+
+    return sandbox.run(
+        arguments.only, arguments.repeats, arguments.accelerator, arguments.running, arguments.paused, arguments.json
+    )
+
+
 def _doctor(_: argparse.Namespace) -> int:
     from tercet import doctor
 
@@ -90,13 +98,29 @@ def _parser() -> argparse.ArgumentParser:
     )
     generate.add_argument("--seed", type=seed, metavar="N", help="default: a new sample each time")
 
-    benchmarks = commands.add_parser("bench", help="time the kernels beside their peers", allow_abbrev=False)
+    benchmarks = commands.add_parser("bench", help="time a part beside its peers", allow_abbrev=False)
     parts = benchmarks.add_subparsers(required=True, metavar="PART")
     kda = _command(parts, "kda", "time Kimi Delta Attention: ours, each installed peer, and the floor", _bench_kda)
     kda.add_argument("--only", nargs="+", choices=bench.KDA_ROWS, default=bench.KDA_ROWS, help="default: all rows")
     kda.add_argument("--impl", nargs="+", choices=bench.KDA_IMPLEMENTATIONS, help="default: all that are installed")
     kda.add_argument("--heads", type=positive, metavar="N", help="default: 96 on a GPU, 8 on the CPU")
     kda.add_argument("--tokens", type=positive, metavar="N", help="default: 8,192 on a GPU, 2,048 on the CPU")
+
+    boxes = _command(parts, "sandbox", "time sandboxes through the HTTP API, beside plain QEMU", _bench_sandbox)
+    boxes.add_argument(
+        "--only",
+        nargs="+",
+        choices=bench.SANDBOX_ROWS,
+        default=bench.SANDBOX_ROWS[:-1],
+        help="default: all but density",
+    )
+    boxes.add_argument(
+        "--repeats", type=positive, default=200, metavar="N", help="slow rows take fewer; default: %(default)s"
+    )
+    boxes.add_argument("--accelerator", choices=("auto", "kvm", "tcg"), default="auto", help="default: KVM if it works")
+    boxes.add_argument("--running", type=positive, default=200, metavar="N", help="for density; default: %(default)s")
+    boxes.add_argument("--paused", type=positive, default=1000, metavar="N", help="for density; default: %(default)s")
+    boxes.add_argument("--json", action="store_true", help="print the figures and every sample as JSON")
 
     _command(commands, "doctor", "say which path each part takes on this machine, and why", _doctor)
 

@@ -2,3 +2,4 @@
 
 KDA_ROWS = ("prefill", "unbounded", "train", "decode", "scaling")
 KDA_IMPLEMENTATIONS = ("ours", "fla", "flash_kda", "transformers", "fla_naive")
+SANDBOX_ROWS = ("start", "snapshot", "fork", "qemu", "density")
