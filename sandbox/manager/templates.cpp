@@ -9,12 +9,17 @@
 namespace tercet::sandbox {
 namespace {
 
+constexpr std::size_t kIdBytes = 12;
 constexpr const char* kTemplateAddress = "198.18.0.3";
 
-// The SDK runs every command in bash. Reading that from the disk once, here, spares each sandbox doing so.
+bool is_id(const std::string& name) {
+  return name.size() == 1 + 2 * kIdBytes && name.find_first_not_of("0123456789abcdef", 1) == std::string::npos;
+}
+
+// The SDK runs every command in a login shell. Reading that from the disk once, here, spares each sandbox doing so.
 void warm_up(GuestLink& link, const Image& image) {
   try {
-    run_in_guest(link, {.caller = {image.user}, .command = {"/bin/bash", {"-c", ":"}}},
+    run_in_guest(link, {.caller = {image.user}, .command = {"/bin/bash", {"-l", "-c", ":"}}},
                  Clock::now() + std::chrono::seconds(10));
   } catch (const Error& error) {
     spdlog::debug("no shell to warm up: {}", error.what());
@@ -23,7 +28,7 @@ void warm_up(GuestLink& link, const Image& image) {
 
 }  // namespace
 
-std::string new_id(char prefix) { return prefix + to_hex(random_bytes(12)); }
+std::string new_id(char prefix) { return prefix + to_hex(random_bytes(kIdBytes)); }
 
 // The sole right to build one name.
 class Templates::Turn {
@@ -66,6 +71,8 @@ SourceRecord Templates::resolve(const std::string& name) {
   };
   std::optional<SourceRecord> known = services_.catalog.find_source(name);
   if (known && is_usable(known)) return *known;
+
+  if (!known && is_id(name)) throw Error(Fault::not_found, "snapshot or template " + name + " was not found");
 
   const Turn turn(*this, name);
   known = services_.catalog.find_source(name);

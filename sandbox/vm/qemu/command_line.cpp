@@ -43,7 +43,9 @@ std::string kernel_line(bool emulated, Start start) {
   if (start != Start::trial_boot) line += " quiet";
   if (emulated) {
     static const std::uint64_t kilohertz = time_stamp_khz();
-    line += " tsc=reliable tsc_early_khz=" + std::to_string(kilohertz) + " mitigations=off";  // nothing speculates
+    line += " tsc=reliable tsc_early_khz=" + std::to_string(kilohertz);
+    // Nothing speculates. Translated code is found by its address, so a random one has each process translated anew.
+    line += " mitigations=off norandmaps";
   }
   return line;
 }

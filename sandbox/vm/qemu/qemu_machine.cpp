@@ -238,18 +238,23 @@ Capture QemuMachine::capture(After after) {
   if (after == After::hold) qmp_->execute("stop");
 
   const Fd pipe = freeze_in_device_save();
-  result.snapshot.memory = memory_->save(draft);
-  result.snapshot.disk = disk_->freeze();
-  if (after == After::run) {
-    try {
-      memory_->map(result.snapshot.memory, pipe.get());
-    } catch (const std::exception&) {
-      process_.kill();
-      throw;
-    }
+  std::exception_ptr failure;
+  try {
+    result.snapshot.memory = memory_->save(draft);
+    result.snapshot.disk = disk_->freeze();
+  } catch (const std::exception&) {
+    failure = std::current_exception();  // QEMU must finish first, or the next capture would find its bytes in the pipe
   }
-  const std::string devices = drain_device_state(pipe.get());
-  qmp_->await_reply();
+  std::string devices;
+  try {
+    if (!failure && after == After::run) memory_->map(result.snapshot.memory, pipe.get());
+    devices = drain_device_state(pipe.get());
+    qmp_->await_reply();
+  } catch (const std::exception&) {
+    process_.kill();  // neither its memory nor its pipe is in a known state
+    throw;
+  }
+  if (failure) std::rethrow_exception(failure);
   result.stall = std::chrono::duration_cast<std::chrono::microseconds>(Clock::now() - start);
 
   if (devices.size() <= kPageBytes)

@@ -1,0 +1,254 @@
+"""Killed servers and VMMs, panics, full disks and damaged files."""
+
+import contextlib
+import os
+import random
+import shutil
+import signal
+import subprocess
+import threading
+import time
+from pathlib import Path
+
+import pytest
+from e2b import SandboxException
+from harness import Server, eventually, is_alive, output
+
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+
+
+def detail(server, sandbox):
+    return server.request("GET", f"/sandboxes/{sandbox.sandbox_id}")
+
+
+def kill_vmms(server):
+    for pid in server.vmms():
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+        eventually(lambda pid=pid: not is_alive(pid))
+
+
+def mark(sandbox, text):
+    """Leaves the text in memory, and on the disk."""
+    output(sandbox, f"echo {text} | tee /dev/shm/mark >/home/user/mark; sync")
+
+
+def marks(sandbox):
+    return output(sandbox, "echo 3 >/proc/sys/vm/drop_caches; cat /dev/shm/mark /home/user/mark", user="root").split()
+
+
+def test_a_restarted_server_adopts_running_machines_and_leaves_no_orphan(start_server):
+    server = start_server("--spare-machines", 2)
+    running, paused = server.create(), server.create()
+    mark(paused, "paused")
+    paused.pause()
+    mark(running, "first")
+    running.create_snapshot()
+    mark(running, "second")
+    process = running.commands.run("read line; echo got $line", background=True, stdin=True)
+    eventually(lambda: len(server.vmms()) == 3)
+
+    server.kill()
+    (survivor,) = eventually(lambda: len(server.vmms()) == 1 and server.vmms())  # spares end with their server
+    server.flags = []
+    server.start()
+    assert server.vmms() == {survivor}
+    handle = running.commands.connect(process.pid)
+    running.commands.send_stdin(process.pid, "it\n")
+    assert handle.wait().stdout == "got it\n"
+
+    # What it wrote under the first server must be in a snapshot that the second takes.
+    running.pause()
+    assert marks(running.connect()) == ["second"] * 2
+    assert marks(paused.connect()) == ["paused"] * 2
+    running.kill()
+    paused.kill()
+    assert server.vmms() == set()
+
+
+def test_a_stopped_server_leaves_no_process_and_the_next_goes_on(start_server):
+    server = start_server("--spare-machines", 1)
+    sandbox = server.create()
+    mark(sandbox, "kept")
+    assert server.stop() == 0
+    assert server.vmms() == set()
+    server.start()
+    assert marks(sandbox) == ["kept"] * 2
+    assert detail(server, sandbox)[1]["crashes"] == 0
+
+
+@pytest.mark.parametrize("with_server", [False, True], ids=["vmm", "vmm and server"])
+def test_a_crashed_sandbox_goes_back_to_its_last_snapshot_or_is_gone(start_server, with_server):
+    server = start_server()
+    saved, unsaved = server.create(), server.create()
+    mark(saved, "saved")
+    saved.create_snapshot()
+    mark(saved, "lost")
+    if with_server:
+        server.kill()
+    kill_vmms(server)
+    if with_server:
+        server.start()
+    eventually(lambda: detail(server, saved)[1]["crashes"] == 1)
+    assert marks(saved) == ["saved"] * 2
+    eventually(lambda: detail(server, unsaved)[0] == 404)
+    assert len(server.vmms()) == 1
+
+
+def test_snapshots_at_an_interval_bound_what_a_crash_loses(start_server):
+    server = start_server()
+    sandbox = server.create(metadata={"tercet.snapshot_every": "1"})
+    mark(sandbox, "kept")
+    for _ in range(3):  # a snapshot adds at most two layers at once, so the third began after the mark
+        before = set((server.state / "layers").iterdir())
+        eventually(lambda before=before: set((server.state / "layers").iterdir()) - before)
+        time.sleep(0.3)
+    kill_vmms(server)
+    eventually(lambda: detail(server, sandbox)[1]["crashes"] == 1)
+    assert marks(sandbox) == ["kept"] * 2
+
+
+def test_a_kernel_panic_touches_nothing_else(server, sandbox):
+    victim = server.create()
+    mark(victim, "saved")
+    victim.fork()[0].kill()
+    victim.commands.run("sleep 0.2; echo c >/proc/sysrq-trigger", user="root", background=True).disconnect()
+    eventually(lambda: detail(server, victim)[1]["crashes"] == 1)
+    assert output(sandbox, "echo fine") == "fine"
+    assert marks(victim) == ["saved"] * 2
+    assert "Kernel panic" in str(server.request("GET", f"/sandboxes/{victim.sandbox_id}/logs")[1])
+    victim.kill()
+
+
+def test_what_was_acknowledged_survives_a_kill_at_any_moment(start_server):
+    server = start_server()
+    sandbox = server.create()
+    chance = random.Random(5)
+    acknowledged = written = 0
+    snapshots = {}
+
+    def write_next():
+        nonlocal written
+        written += 1
+        sandbox.files.write("/dev/shm/step", str(written))
+        output(sandbox, f"echo {written} >step; sync step")
+
+    def work():
+        nonlocal acknowledged
+        with contextlib.suppress(Exception):  # whichever way the kill shows
+            while not killed.is_set():
+                operation = chance.choice(["snapshot", "snapshot", "pause"])
+                if operation == "snapshot":
+                    snapshots[sandbox.create_snapshot().snapshot_id] = written
+                else:
+                    sandbox.pause()
+                acknowledged = written
+                sandbox.connect()
+
+    sandbox.create_snapshot()
+    for round_ in range(12):
+        write_next()
+        killed = threading.Event()
+        worker = threading.Thread(target=work)
+        worker.start()
+        time.sleep(chance.uniform(0, 0.25))
+        killed.set()
+        if round_ % 4 != 3:
+            server.kill()
+        if round_ % 2:
+            kill_vmms(server)
+        worker.join()
+        if round_ % 4 != 3:
+            server.start()
+
+        sandbox.connect()
+        steps = output(sandbox, "cat /dev/shm/step; echo; dd if=step iflag=direct bs=4k status=none").split()
+        assert len(set(steps)) == 1
+        assert (acknowledged if round_ % 2 else written) <= int(steps[0]) <= written
+        assert len(server.vmms()) == 1
+
+    sandbox.kill()
+    assert snapshots
+    for snapshot in chance.sample(sorted(snapshots), min(4, len(snapshots))):
+        restored = server.create(snapshot)
+        assert restored.files.read("/dev/shm/step") == output(restored, "cat step") == str(snapshots[snapshot])
+        restored.kill()
+
+
+@needs_root
+def test_a_full_disk_refuses_and_loses_nothing(start_server, state_with_base, tmp_path):
+    volume = tmp_path / "volume"
+    volume.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1g", "none", volume], check=True)
+    try:
+        shutil.copytree(state_with_base, volume / "state", ignore=shutil.ignore_patterns("network"))
+        server = Server(volume / "state")
+        server.log_path = tmp_path / "log"
+        with contextlib.closing(server.start()):
+            exercise_a_full_disk(server, volume / "filler")
+    finally:
+        subprocess.run(["umount", "--lazy", volume], check=True)
+
+
+def exercise_a_full_disk(server, filler):
+    running, paused, spare = server.create(), server.create(), server.create()
+    mark(paused, "paused")
+    paused.pause()
+    mark(running, "running")
+    subprocess.run(["dd", "if=/dev/zero", f"of={filler}", "bs=1M"], check=False, capture_output=True)
+
+    for refused in running.pause, running.create_snapshot, running.fork:
+        with pytest.raises(SandboxException, match="No space left"):
+            refused()
+    assert running.files.read("/dev/shm/mark") == "running\n"
+    assert spare.kill()
+
+    # The guest waits for room, and sees no error. So does a restart in between.
+    writer = running.commands.run("head -c 30M /dev/urandom | tee big | md5sum >sum; sync", background=True)
+    time.sleep(2)
+    server.kill()
+    server.start()
+    filler.unlink()
+    assert running.commands.connect(writer.pid).wait().exit_code == 0
+    running.pause()
+    assert marks(running.connect()) == ["running"] * 2
+    assert output(running, "md5sum <big") == output(running, "cat sum")
+    assert marks(paused.connect()) == ["paused"] * 2
+
+
+def test_a_damaged_layer_is_named_and_harms_only_its_sandbox(start_server):
+    server = start_server()
+    sandbox = server.create()
+    before = set((server.state / "layers").iterdir())
+    sandbox.pause()
+    layer = max(set((server.state / "layers").iterdir()) - before, key=lambda path: path.stat().st_size)
+    intact = layer.read_bytes()
+    layer.write_bytes(intact[:5000] + bytes([intact[5000] ^ 1]) + intact[5001:])
+    with pytest.raises(SandboxException, match=f"{layer.name} is damaged"):
+        sandbox.connect()
+    assert output(server.create(), "echo fine") == "fine"
+    layer.write_bytes(intact)
+    assert output(sandbox.connect(), "echo back") == "back"
+
+
+def test_a_second_server_on_a_folder_is_refused(server):
+    second = server.cli("serve", "--listen", "127.0.0.1:0", "--state", server.state)
+    assert second.returncode != 0
+    assert "another server is using" in second.stderr
+
+
+def test_the_vmm_is_confined(start_server):
+    server = start_server()
+    sandboxes = [server.create(), server.create()]
+    accounts = set()
+    for pid in server.vmms():
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            status = dict(line.split(":\t") for line in (thread / "status").read_text().splitlines() if ":\t" in line)
+            assert (status["Seccomp"], status["NoNewPrivs"], int(status["CapEff"], 16)) == ("2", "1", 0)
+            accounts |= set(status["Uid"].split())
+        limits = {
+            line[:26].strip(): line[26:].split()[0] for line in Path(f"/proc/{pid}/limits").read_text().splitlines()
+        }
+        assert all(limits[f"Max {name}"] != "unlimited" for name in ("address space", "file size", "core file size"))
+    assert "0" not in accounts
+    assert len(accounts) == (len(sandboxes) if os.geteuid() == 0 else 1)
