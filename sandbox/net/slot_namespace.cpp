@@ -21,8 +21,7 @@
 namespace tercet::sandbox {
 namespace {
 
-// A restored guest remembers its gateway's MAC. This is the one that libslirp gives 198.18.0.1, so a snapshot works in
-// either mode.
+// The same in every slot, since a restored guest remembers its gateway's.
 constexpr MacAddress kTapMac{0x52, 0x55, 198, 18, 0, 1};
 constexpr MacAddress kUplinkMac{0x52, 0x55, 198, 19, 0, 0};
 constexpr MacAddress kHostLinkMac{0x52, 0x55, 198, 19, 0, 1};

@@ -121,6 +121,36 @@ TEST_F(NetSlots, AGuestCannotSendAsAnother) {
   EXPECT_FALSE(heard_from("198.18.200.8")) << "a ninth address";
 }
 
+TEST_F(NetSlots, AGuestCannotFillTheHostsTableOfFlows) {
+  const Service far(internet_, kFarServer, 80);
+  const auto network = open({.mode = "namespaces"});
+  const std::array slots{outbound_slot(*network), outbound_slot(*network)};
+  const PlayedGuest guest(slots[0]->plug());
+  const Fd datagrams = guest.socket(SOCK_DGRAM);
+  int port = 1000;
+  for (; port < 9000 && far.answers_tcp(guest, kFarServer); port += 256)
+    for (int each = 0; each < 256; ++each) guest.send_datagram(datagrams, kFarServer, port + each);
+  EXPECT_EQ(port - 1000, 4096);
+  EXPECT_TRUE(far.answers_tcp(PlayedGuest(slots[1]->plug()), kFarServer));
+}
+
+TEST_F(NetSlots, AnIpv6ResolverIsRelayed) {
+  const Fd resolver(socket(AF_INET6, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  sockaddr_in6 address{.sin6_family = AF_INET6, .sin6_port = htons(53), .sin6_addr = in6addr_loopback};
+  auto* any_address = reinterpret_cast<sockaddr*>(&address);
+  socklen_t size = sizeof address;
+  if (bind(resolver.get(), any_address, size) < 0) GTEST_SKIP() << "this kernel has no IPv6";
+  use_resolver("::1");
+  const auto network = open({.mode = "namespaces"});
+  const auto slot = outbound_slot(*network);
+  const PlayedGuest guest(slot->plug());
+  const Fd query = guest.socket(SOCK_DGRAM);
+  ASSERT_TRUE(guest.send_datagram(query, kResolverAddress, 53) && arrives(resolver));
+  recvfrom(resolver.get(), nullptr, 0, 0, any_address, &size);
+  sendto(resolver.get(), "!", 1, 0, any_address, size);
+  EXPECT_TRUE(guest.receives_datagram(query));
+}
+
 TEST_F(NetSlots, TheVmmReachesNothingAndHasNoIpv6) {
   const Service far(internet_, kFarServer, 80);
   const Service model(host_, "127.0.0.1", 8000);

@@ -163,6 +163,22 @@ TEST_P(NetPromises, TheResolverAnswersWhereverItIsOnItsOwnPortAlone) {
   }
 }
 
+TEST_P(NetPromises, PingFollowsTheSameRules) {
+  start();
+  guest_->run("echo 0 0 > /proc/sys/net/ipv4/ping_group_range");
+  const auto answers = [&](const std::string& address) {
+    const Fd ping = guest_->socket(SOCK_DGRAM, IPPROTO_ICMP);
+    const sockaddr_in to{.sin_family = AF_INET, .sin_addr = {htonl(parse_ipv4(address).value_or(0))}};
+    std::array<char, 8> echo{8};
+    guest_->sendto(ping.get(), echo.data(), echo.size(), 0, reinterpret_cast<const sockaddr*>(&to), sizeof to);
+    return arrives(ping) && guest_->recv(ping.get(), echo.data(), echo.size(), 0) > 0;
+  };
+  EXPECT_TRUE(answers(kFarServer));
+  EXPECT_FALSE(answers(kHost));
+  slot_->set_outbound(false);
+  EXPECT_FALSE(answers(kFarServer));
+}
+
 TEST_P(NetPromises, OnlyThePeerMayAnswerADatagram) {
   const Service far(internet_, kFarServer, 80);
   const Service stranger(internet_, "203.0.113.66", 80);

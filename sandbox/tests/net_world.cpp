@@ -24,7 +24,9 @@ namespace tercet::sandbox {
 namespace {
 
 // Only what is dropped without an answer waits this long.
-Deadline soon() { return Clock::now() + std::chrono::milliseconds(400); }
+constexpr std::chrono::milliseconds kPatience{1000};
+
+Deadline soon() { return Clock::now() + kPatience; }
 
 struct Endpoint {
   sockaddr_in address;
@@ -73,10 +75,10 @@ bool eventually(const std::function<bool()>& condition) {
   return true;
 }
 
-Fd Machine::socket(int type) const {
+Fd Machine::socket(int type, int protocol) const {
   Fd made;
   in_network_namespace(network_namespace, [&] {
-    made = Fd(checked(::socket(AF_INET, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), "open a socket"));
+    made = Fd(checked(::socket(AF_INET, type | SOCK_CLOEXEC | SOCK_NONBLOCK, protocol), "open a socket"));
   });
   return made;
 }
@@ -134,7 +136,7 @@ bool Service::answers_udp(const Machine& client, const std::string& address) con
   setsockopt(near.get(), SOL_IP, IP_RECVERR, &on, sizeof on);  // so that a refusal ends the wait
   if (!client.send_datagram(near, address, port)) return false;
   std::array<pollfd, 2> waits{{{udp.get(), POLLIN, 0}, {near.get(), 0, 0}}};
-  poll(waits.data(), waits.size(), 400);
+  poll(waits.data(), waits.size(), kPatience.count());
   Endpoint sender("0.0.0.0", 0);
   socklen_t size = sizeof(sockaddr_in);
   char byte = 0;

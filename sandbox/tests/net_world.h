@@ -26,7 +26,7 @@ struct Machine {
   decltype(&::recvfrom) recvfrom = ::recvfrom;
   bool like_libslirp = false;  // which rewrites the gateway's and the resolver's addresses
 
-  Fd socket(int type) const;
+  Fd socket(int type, int protocol = 0) const;
   Fd dial(const std::string& address, int port) const;  // none if it fails
   bool send_datagram(const Fd& from, const std::string& address, int port) const;
   bool receives_datagram(const Fd& at) const;

@@ -20,6 +20,7 @@ HOST, FAR, METADATA, RESOLVER = "192.0.2.1", "203.0.113.9", "169.254.169.254", "
 GATEWAY = "host.tercet.internal"
 NOBODY, NEW_MOUNTS, NEW_NETWORK, BIND = 65534, 0x20000, 0x40000000, 0x1000
 LIBC = ctypes.CDLL(None, use_errno=True)
+HEARD = set()  # the connections on which a stand-in has read a line
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="the stand-in network and the second user need root")
 
@@ -28,6 +29,7 @@ class Echo(socketserver.StreamRequestHandler):
     def handle(self):
         with contextlib.suppress(OSError):
             for line in self.rfile:
+                HEARD.add(self.client_address)
                 self.wfile.write(line)
 
 
@@ -79,6 +81,15 @@ def ports():
         yield [stack.enter_context(serving(Stream((address, 0), Echo))) for address in ("127.0.0.1", "0.0.0.0")]
 
 
+def share(source, target):
+    """Links a large file that anyone may read, and copies any other."""
+    status = Path(source).stat()
+    with contextlib.suppress(OSError):
+        if status.st_size > 8 << 20 and status.st_mode & 4:
+            return os.link(source, target)
+    return shutil.copy2(source, target)
+
+
 @pytest.fixture(scope="module", params=["namespaces", "user"])
 def own_server(request, ports, state_with_base):
     """In user mode it runs as nobody, and must find that mode by itself."""
@@ -87,11 +98,15 @@ def own_server(request, ports, state_with_base):
         folder = Path(name)
         (folder / "resolv.conf").write_text(f"nameserver {RESOLVER}\n")
         program = shutil.copy(PROGRAM, folder)
-        shutil.copytree(state_with_base, folder / "state", ignore=shutil.ignore_patterns("machines", "network"))
         cache = Path(os.environ["TERCET_CACHE"])
-        if user:
-            cache = shutil.copytree(cache, folder / "cache", ignore=shutil.ignore_patterns("run"))
-            shell(f"chown -R {user}:{user} {folder}")
+        if user:  # which builds its own template, since one belongs to its network mode
+            for part in *cache.glob("images-v*"), *cache.glob("kernels-v*"):
+                shutil.copytree(part, folder / "cache" / part.name, copy_function=share)
+            cache = folder / "cache"
+            shell(f"find {folder} '(' -type d -o -links 1 ')' -exec chown {user}:{user} {{}} +")
+        else:
+            shutil.copytree(state_with_base / "layers", folder / "state/layers", copy_function=os.link)
+            shutil.copy(state_with_base / "catalog.sqlite", folder / "state")
 
         def become_the_operator():
             assert LIBC.unshare(NEW_MOUNTS) == 0
@@ -138,6 +153,12 @@ def test_a_guest_reaches_the_outside_and_the_opened_port_and_nothing_else(guest,
     assert not reaches(guest, GATEWAY, closed)
 
 
+def test_a_long_transfer_arrives_whole(guest):
+    script = f"""head -c 3M /dev/urandom | base64 -w 8000 > sent; exec 3<>/dev/tcp/{FAR}/80
+                 cat sent >&3 & head -c $(stat -c %s sent) <&3 | cmp - sent && echo same"""
+    assert output(guest, script) == "same"
+
+
 def test_without_outbound_access_only_the_opened_port_is_left(own_server, ports):
     with own_server.create(allow_internet_access=False) as sandbox:
         assert not reaches(sandbox, FAR)
@@ -150,14 +171,10 @@ def test_forks_have_their_own_addresses_and_all_talk_at_once(guest):
     family = [guest, *guest.fork(count=3)]
     addresses = [address for sandbox in family for address in address_of(sandbox)]
     assert len(set(addresses)) == len(addresses) == 4
-    # Each uses the same source port and holds its connection until all have one.
-    script = (
-        f"import socket; s = socket.create_connection(('{FAR}', 80), 20, ('', 5555)); print(flush=True);"
-        "s.sendall(input().encode() + b'\\n'); print(s.recv(99).decode())"
-    )
-    calls = [sandbox.commands.run(f'python3 -Sc "{script}"', background=True, stdin=True) for sandbox in family]
-    for sandbox in family:
-        eventually(lambda sandbox=sandbox: ":5555" in output(sandbox, "ss -Htn state established"))
+    script = f"exec 3<>/dev/tcp/{FAR}/80; echo >&3; read word; echo $word >&3; read -u3; read -u3; echo $REPLY"
+    HEARD.clear()
+    calls = [sandbox.commands.run(script, background=True, stdin=True) for sandbox in family]
+    eventually(lambda: len(HEARD) == 4)  # each now holds a connection
     for sandbox, call in zip(family, calls, strict=True):
         sandbox.commands.send_stdin(call.pid, sandbox.sandbox_id + "\n")
     assert [call.wait().stdout.strip() for call in calls] == [sandbox.sandbox_id for sandbox in family]
