@@ -1,5 +1,6 @@
 #include "guest/modules.h"
 
+#include <cpuid.h>
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -28,6 +29,17 @@ std::string read_module_table(const char* name) {
   return access(path.c_str(), R_OK) == 0 ? read_file(path) : "";
 }
 
+// The kernel's tables lack /dev/kvm, since udev loads KVM by the CPU's features.
+std::string kvm_module() {
+  unsigned a = 0;
+  unsigned b = 0;
+  unsigned features = 0;
+  unsigned d = 0;
+  if (__get_cpuid(0x80000001, &a, &b, &features, &d) != 0 && (features & (1U << 2)) != 0) return "kvm_amd";
+  if (__get_cpuid(1, &a, &b, &features, &d) != 0 && (features & (1U << 5)) != 0) return "kvm_intel";
+  return "";
+}
+
 }  // namespace
 
 std::string modules_folder() {
@@ -46,11 +58,12 @@ void load_boot_modules() {
 }
 
 bool load_module_on_demand(std::string_view name) {
+  const std::string wanted = name == "char-major-10-232" ? kvm_module() : std::string(name);
   const ModuleIndex index{read_module_table("modules.dep"), read_module_table("modules.alias"),
                           read_module_table("modules.softdep")};
   bool loaded = false;
   // An alias may name several modules, of which only some fit this machine.
-  for (const std::string& file : index.files_for(name)) {
+  for (const std::string& file : index.files_for(wanted)) {
     std::string_view stem = std::string_view(file).substr(file.rfind('/') + 1);
     std::string state = "/sys/module/" + std::string(take_until(stem, '.')) + "/initstate";
     std::ranges::replace(state, '-', '_');
@@ -61,7 +74,7 @@ bool load_module_on_demand(std::string_view name) {
 }
 
 void create_module_devices() {
-  const std::string table = read_module_table("modules.devname");
+  const std::string table = read_module_table("modules.devname") + (kvm_module().empty() ? "" : "kvm kvm c10:232\n");
   for (std::string_view rest = table; !rest.empty();) {
     std::string_view line = take_line(rest);  // such as "fuse fuse c10:229"
     if (take_word(line).starts_with('#')) continue;

@@ -22,7 +22,7 @@ namespace {
 using std::chrono::milliseconds;
 
 constexpr milliseconds kFirstGreetingRepeat{1000};
-constexpr milliseconds kStaleGreeting{100};
+constexpr milliseconds kStaleGreeting{10};  // past this, the time that it carried is sent again
 constexpr std::size_t kMaxHostname = 64;
 
 std::int64_t wall_time_ns() {

@@ -23,8 +23,7 @@ GuestCall GuestExchange::call(const wire::Request& request) const {
 
 std::optional<wire::Reply> GuestExchange::poll(GuestCall& call, Deadline until) const {
   for (;;) {
-    if (auto reply = call.poll(std::min(until, next_check()))) return reply;
-    require_client();
+    if (auto reply = call.poll(std::min(until, check_client()))) return reply;
     if (Clock::now() >= until) return std::nullopt;
   }
 }
@@ -35,21 +34,18 @@ wire::Reply GuestExchange::next(GuestCall& call) const {
 }
 
 void GuestExchange::write(GuestCall& call, std::string_view bytes) const {
-  while (!bytes.empty()) {
-    const std::size_t count = call.write_some(bytes, next_check());
-    if (count == 0) require_client();
-    bytes.remove_prefix(count);
-  }
+  while (!bytes.empty()) bytes.remove_prefix(call.write_some(bytes, check_client()));
 }
 
-Deadline GuestExchange::next_check() const {
+// By the clock, and not only when the guest is silent: one that sends empty pieces for ever must not keep a thread.
+Deadline GuestExchange::check_client() const {
   const Deadline now = Clock::now();
   if (now >= deadline_) throw DeadlineExceeded();
-  return std::min(deadline_, now + std::chrono::milliseconds(250));
-}
-
-void GuestExchange::require_client() const {
-  if (http_.client_gone()) throw Error(Fault::unavailable, "the client has gone, or the server is stopping");
+  if (now >= next_check_) {
+    if (http_.client_gone()) throw Error(Fault::unavailable, "the client has gone, or the server is stopping");
+    next_check_ = now + kCheckClientEvery;
+  }
+  return std::min(deadline_, next_check_);
 }
 
 std::string base_name(std::string_view path) {

@@ -52,12 +52,15 @@ class GuestExchange {
   }
 
  private:
-  Deadline next_check() const;
-  void require_client() const;
+  static constexpr std::chrono::milliseconds kCheckClientEvery{250};
+
+  // Throws if the client no longer waits. Returns when to look again.
+  Deadline check_client() const;
 
   HttpExchange& http_;
   const GuestLease& guest_;
   Deadline deadline_ = kNoDeadline;
+  mutable Deadline next_check_ = Clock::now() + kCheckClientEvery;
 };
 
 std::string base_name(std::string_view path);

@@ -194,9 +194,10 @@ def test_a_terminal_has_job_control_and_a_size(box):
 
 
 def test_the_agent_outlives_a_guest_that_runs_out_of_memory(sandbox):
+    sh(sandbox, "kill -9 1; echo 1 > /proc/sys/vm/overcommit_memory", user="root")
     with pytest.raises(CommandExitException) as failure:
-        sh(sandbox, "kill -9 1; exec dd if=/dev/zero of=/dev/null bs=2G count=1", user="root")
-    assert failure.value.exit_code != 0
+        sh(sandbox, "exec dd if=/dev/zero of=/dev/null bs=1G count=1")
+    assert failure.value.error == "signal: killed"
     assert sh(sandbox, "echo alive") == "alive"
 
 
@@ -238,12 +239,15 @@ def test_a_malformed_call_gets_a_clear_error(server, box, body, words):
     assert words in last["error"]["message"]
 
 
-def test_an_image_without_bash_gets_sh_and_one_without_a_shell_is_told(server, tmp_path):
+def test_a_bare_image_gets_sh_for_bash_and_modules_and_is_told_when_it_has_no_shell(server, tmp_path):
     profile = b'PATH=/elsewhere; for script in /etc/profile.d/*.sh; do . "$script"; done'
     files = [*busybox_entries("sh", "echo"), entry("etc/profile", profile), entry("etc/profile.d/other.sh")]
     image = write_layout(tmp_path / "image", [files], Env=["PATH=/opt:/bin"], WorkingDir="/not/yet")
     with server.create(str(image)) as created:
         assert output(created, "echo $0 $PWD $PATH") == "/bin/sh /not/yet /opt:/bin"
+        # There is no modprobe either.
+        sh(created, "busybox ip link add one type bridge; busybox ip link add type veth; : < /dev/fuse")
+        assert {"bridge", "veth", "fuse"} <= set(created.files.read("/proc/modules").split())
         created.files.remove("/bin/sh")
         with pytest.raises(InvalidArgumentException, match="no shell"):
             created.commands.run("true")
@@ -264,3 +268,22 @@ def test_an_idle_agent_never_wakes(sandbox):
     script = "grep ctxt /proc/1/status; sleep 0.5; grep ctxt /proc/1/status"
     # The server asks for usage now and then, so one quiet half second is the proof.
     eventually(lambda: len(set(sh(sandbox, f'sleep 0.1; echo "$({script})"').split("\n"))) == 2)
+
+
+def test_a_port_is_found_on_ipv6_loopback_and_on_the_guests_own_address(server, box):
+    script = r"""
+import socket
+with socket.socket(type=socket.SOCK_DGRAM) as probe:
+    probe.connect(("198.18.0.1", 9))
+    own = probe.getsockname()[0]
+listeners = socket.create_server(("::1", 8001), family=socket.AF_INET6), socket.create_server((own, 8002))
+print(flush=True)
+for listener in listeners:
+    with listener.accept()[0] as client:
+        client.recv(65536)
+        client.sendall(b"HTTP/1.0 200 OK\r\n\r\nhere")
+"""
+    next(iter(start(box, script, shell=["python3", "-Sc"])))
+    for port in "8001", "8002":
+        headers = {"E2b-Sandbox-Id": box.sandbox_id, "E2b-Sandbox-Port": port}
+        assert httpx.get(server.url, headers=headers, timeout=60).text == "here"

@@ -101,7 +101,8 @@ def test_odd_names_links_and_times_do_not_break_a_listing(box):
     assert len(box.files.list("/dev/shm/odd")) == 2
 
 
-def test_the_images_folders_can_be_renamed(box):
+def test_the_images_folders_can_be_renamed_and_its_hard_links_stay_linked(box):
+    assert sh(box, "echo joined >> /usr/bin/perlbug; tail -n 1 /usr/bin/perlthanks", user="root") == "joined"
     box.files.rename("/usr/share/misc", "/usr/share/moved")
     assert not box.files.exists("/usr/share/misc")
 
