@@ -4,6 +4,11 @@ find_package(nlohmann_json 3.11 REQUIRED)
 find_package(spdlog REQUIRED)
 
 set(TERCET_SANDBOX_ROOT "${CMAKE_CURRENT_SOURCE_DIR}")
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+# Designated initialisers leave defaults out, and a unity build makes each source look like a header.
+set(TERCET_SANDBOX_QUIET -Wno-missing-field-initializers -Wno-subobject-linkage)
+# The work is in system calls, so more optimisation would only lengthen the build.
+set(CMAKE_CXX_FLAGS_RELEASE "-O1 -DNDEBUG")
 
 # tercet_sandbox_part(NAME SOURCES ... LIBRARIES ...) makes the library tercet_sandbox_NAME.
 function(tercet_sandbox_part name)
@@ -12,7 +17,7 @@ function(tercet_sandbox_part name)
   target_include_directories(tercet_sandbox_${name} PUBLIC "${TERCET_SANDBOX_ROOT}")
   target_link_libraries(tercet_sandbox_${name} PUBLIC ${part_LIBRARIES})
   tercet_enable_warnings(tercet_sandbox_${name})
-  target_compile_options(tercet_sandbox_${name} PUBLIC -Wno-missing-field-initializers)
+  target_compile_options(tercet_sandbox_${name} PUBLIC ${TERCET_SANDBOX_QUIET})
 endfunction()
 
 # tercet_sandbox_test(NAME SOURCES ... LIBRARIES ...) makes the test program tercet_sandbox_NAME_test.
@@ -45,7 +50,7 @@ endfunction()
 function(tercet_sandbox_foreign target)
   target_include_directories(${target} PRIVATE "${TERCET_SANDBOX_ROOT}")
   tercet_enable_warnings(${target})
-  target_compile_options(${target} PRIVATE -fno-sanitize=all -Wno-missing-field-initializers)
+  target_compile_options(${target} PRIVATE -O2 -fno-sanitize=all ${TERCET_SANDBOX_QUIET})
   target_link_options(${target} PRIVATE -fno-sanitize=all -s)
 endfunction()
 

@@ -9,13 +9,17 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from tercet import __version__, bench
+from tercet import __version__, bench, native
 
 DEFAULT_STEPS = 500
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    argv = sys.argv[1:] if argv is None else argv
+    if argv and argv[0] == "sandbox":  # its own parser must see every argument, `--help` and `--` too
+        arguments = argparse.Namespace(run=lambda _: native.forward("tercet-sandbox", argv[1:]))
+    else:
+        arguments = _parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a sample may hold characters that the locale lacks
     try:
@@ -71,7 +75,7 @@ def _doctor(_: argparse.Namespace) -> int:
 def _parser() -> argparse.ArgumentParser:
     # Without abbreviations, a new flag cannot break a command line that works today.
     parser = argparse.ArgumentParser(
-        prog="tercet", description="Train and run models on Tercet's Kimi Delta Attention kernels.", allow_abbrev=False
+        prog="tercet", description="Train models on Tercet's kernels, and run its sandboxes.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=f"tercet {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -122,6 +126,7 @@ def _parser() -> argparse.ArgumentParser:
     boxes.add_argument("--paused", type=positive, default=1000, metavar="N", help="for density; default: %(default)s")
     boxes.add_argument("--json", action="store_true", help="print the figures and every sample as JSON")
 
+    commands.add_parser("sandbox", help="run and serve microVM sandboxes")
     _command(commands, "doctor", "say which path each part takes on this machine, and why", _doctor)
 
     for command in (train, generate, kda):

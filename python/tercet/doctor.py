@@ -1,12 +1,14 @@
 """`tercet doctor`: which path each part takes on this machine, and why."""
 
 import importlib.metadata
+import os
 import platform
+import shutil
 
 import torch
 
 from _tercet_fla_hook import is_installed, turned_off_by
-from tercet import __version__, drop_in, machine
+from tercet import __version__, drop_in, machine, native
 from tercet.kda import _native, chunk_kda, reference
 
 
@@ -29,6 +31,7 @@ def run() -> int:
     obstacle = machine.why_no_gpu()
     _line("train, generate", f"on the CPU in float32: {obstacle}" if obstacle else "on GPU 0 in bfloat16")
     _line("FLA drop-in", _drop_in_path(obstacle))
+    _line("Sandboxes", _sandbox_path())
     return 0 if healthy else 1
 
 
@@ -49,6 +52,22 @@ def _try_kernel(label: str, device: torch.device, dtype: torch.dtype, limit: flo
     verdict = "yes" if error <= limit else "FAILED"
     _line(label, f"{verdict}: {machine.device_name(device)}; a trial call is within {error:.0e} of float64")
     return error <= limit
+
+
+def _sandbox_path() -> str:
+    try:
+        program = native.program("tercet-sandbox")
+    except FileNotFoundError as error:
+        return f"no: {error}"
+    if not shutil.which("qemu-system-x86_64"):
+        return "no: QEMU is not installed. On Debian or Ubuntu: sudo apt-get install qemu-system-x86"
+    accelerator = (
+        "KVM if a trial boot works, else emulation"
+        if os.access("/dev/kvm", os.R_OK | os.W_OK)
+        else "emulation, as /dev/kvm cannot be opened"
+    )
+    network = "namespaces if they can be made" if os.geteuid() == 0 else "user-mode networking, without root"
+    return f"{program}: {accelerator}; {network}. `tercet sandbox serve` prints what it took"
 
 
 def _drop_in_path(gpu_obstacle: str | None) -> str:

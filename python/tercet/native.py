@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,4 +21,5 @@ def program(name: str) -> Path:
 
 def forward(name: str, arguments: Sequence[str]) -> NoReturn:
     path = program(name)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, which the program would inherit
     os.execv(path, [str(path), *arguments])
