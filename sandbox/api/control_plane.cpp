@@ -208,6 +208,7 @@ Reply build_template_from_image(const ControlCall& call) {
   std::mutex writing;
   // A build outlasts a client that hangs up: others may be waiting for the same image.
   const Progress progress = [&](std::string_view line) {
+    if (const Progress& operators = call.manager.options().progress) operators(line);
     const std::scoped_lock lock(writing);
     try {
       exchange.write_body(build_progress_line(line));

@@ -190,6 +190,8 @@ HttpExchange::RawSocket HttpExchange::switch_protocols(const HttpHeaders& header
   return {state_->connection.socket, state_->connection.reader.take_unread()};
 }
 
+bool HttpExchange::broken_off() const { return status_ >= 200 && !state_->ended; }
+
 bool HttpExchange::finish() {
   HttpConnection& connection = state_->connection;
   if (!state_->ended || !connection.keep_alive) return false;

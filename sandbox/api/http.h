@@ -105,6 +105,7 @@ class HttpExchange {
 
   // For the server: drops a short unread body, and says whether the connection can take another request.
   bool finish();
+  bool broken_off() const;  // the answer was begun and not ended
 
  private:
   struct State;

@@ -4,6 +4,7 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #include <array>
@@ -37,6 +38,16 @@ void linger_for_client(int client) {
   while (Clock::now() < deadline && wait_for(client, POLLIN, deadline) &&
          recv(client, block.data(), block.size(), MSG_DONTWAIT) > 0) {
   }
+}
+
+// The E2B SDKs take only a reset as a sign that the sandbox may be gone, and an answer that runs to the end of its
+// connection has no other way to show that it is incomplete. A reset drops what is unsent, so that gets a moment.
+void reset_on_close(int client) {
+  const Deadline deadline = Clock::now() + std::chrono::seconds(1);
+  for (int unsent = 0; ioctl(client, TIOCOUTQ, &unsent) == 0 && unsent > 0 && Clock::now() < deadline;)
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  const linger at_once{.l_onoff = 1, .l_linger = 0};
+  setsockopt(client, SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
 }
 
 }  // namespace
@@ -125,6 +136,10 @@ void HttpServer::serve(int client) const {
       if (!request) return;
       HttpExchange exchange(connection, std::move(*request));
       handle(exchange);
+      if (exchange.broken_off()) {
+        reset_on_close(client);
+        return;
+      }
       if (!exchange.finish()) break;
     }
   } catch (const HttpError& error) {

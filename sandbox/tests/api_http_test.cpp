@@ -91,12 +91,18 @@ TEST(Http, FramesAStreamForEachKindOfClient) {
 }
 
 TEST(Http, DropsSlowClients) {
+  // All that they will send is there before the server's clock starts.
+  LocalHttpServer server;
+  const Fd silent = server.send("");
+  const Fd half_head = server.send("GET / HT");
+  const Fd half_body = server.send("PUT / HTTP/1.1\r\nContent-Length: 2\r\n\r\na");
+  const Fd idle = server.send("GET / HTTP/1.1\r\n\r\n");
   const milliseconds brief(30);
-  const LocalHttpServer server(echo_body, {.head = brief, .idle = brief, .body_stall = brief});
-  EXPECT_EQ(receive_to_end(server.send("").get()), "");
-  EXPECT_EQ(status_of(receive_to_end(server.send("GET / HT").get())), "408");
-  EXPECT_EQ(status_of(receive_to_end(server.send("PUT / HTTP/1.1\r\nContent-Length: 2\r\n\r\na").get())), "408");
-  EXPECT_EQ(status_of(receive_to_end(server.send("GET / HTTP/1.1\r\n\r\n").get())), "200");
+  server.start(echo_body, {.head = brief, .idle = brief, .body_stall = brief});
+  EXPECT_EQ(receive_to_end(silent.get()), "");
+  EXPECT_EQ(status_of(receive_to_end(half_head.get())), "408");
+  EXPECT_EQ(status_of(receive_to_end(half_body.get())), "408");
+  EXPECT_EQ(status_of(receive_to_end(idle.get())), "200");
 }
 
 TEST(Http, TurnsAwayClientsPastItsLimit) {

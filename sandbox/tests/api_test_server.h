@@ -28,13 +28,18 @@ inline std::string receive_to_end(int socket) {
 // An HttpServer on a Unix socket with a name that the kernel chooses, so that no port is opened.
 class LocalHttpServer {
  public:
-  explicit LocalHttpServer(HttpServer::Handler handler, HttpLimits limits = {}) {
-    Fd listener(checked(socket(AF_UNIX, SOCK_STREAM, 0), "make a socket"));
+  LocalHttpServer() {
     auto* name = reinterpret_cast<sockaddr*>(&address_);
-    checked(bind(listener.get(), name, sizeof(sa_family_t)), "bind");
-    checked(getsockname(listener.get(), name, &address_size_), "read an address");
-    checked(listen(listener.get(), 16), "listen");
-    server_.emplace(std::move(listener), std::move(handler), limits);
+    checked(bind(listener_.get(), name, sizeof(sa_family_t)), "bind");
+    checked(getsockname(listener_.get(), name, &address_size_), "read an address");
+    checked(listen(listener_.get(), 16), "listen");
+  }
+  explicit LocalHttpServer(HttpServer::Handler handler, HttpLimits limits = {}) : LocalHttpServer() {
+    start(std::move(handler), limits);
+  }
+
+  void start(HttpServer::Handler handler, HttpLimits limits) {
+    server_.emplace(std::move(listener_), std::move(handler), limits);
   }
 
   Fd send(std::string_view bytes) const {
@@ -54,6 +59,7 @@ class LocalHttpServer {
   void stop() { server_.reset(); }
 
  private:
+  Fd listener_{checked(socket(AF_UNIX, SOCK_STREAM, 0), "make a socket")};
   sockaddr_un address_{.sun_family = AF_UNIX};
   socklen_t address_size_ = sizeof address_;
   std::optional<HttpServer> server_;

@@ -324,6 +324,13 @@ def test_the_sdk_can_tell_that_a_sandbox_is_not_running(sandbox):
             action()
 
 
+def test_a_command_that_is_running_learns_that_its_sandbox_was_killed(sandbox):
+    command = sandbox.commands.run("sleep 600", background=True)
+    sandbox.kill()
+    with pytest.raises(SandboxNotRunningException, match="killed or reached its end of life"):
+        command.wait()
+
+
 def test_a_stranger_cannot_wake_a_sandbox(server, stranger):
     with server.create(lifecycle={"on_timeout": "pause", "auto_resume": True}) as sandbox:
         sandbox.pause()
