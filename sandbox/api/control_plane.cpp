@@ -33,7 +33,7 @@ SnapshotInfo require_snapshot(const ControlCall& call) {
 
 // NAME:default is a snapshot's name if there is one, and otherwise an image's.
 std::string resolve_template_name(const Manager& manager, const std::string& name) {
-  const std::string bare = without_default_tag(name);
+  std::string bare = without_default_tag(name);
   if (bare == name || bare == "base") return bare;
   const std::optional<SnapshotInfo> snapshot = find_snapshot(manager.snapshots(), name);
   return snapshot && snapshot->name != name ? bare : name;

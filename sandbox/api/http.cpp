@@ -113,8 +113,9 @@ HttpExchange::~HttpExchange() = default;
 
 std::size_t HttpExchange::read_body(std::span<char> into) {
   if (state_->body_done) return 0;
-  if (const std::scoped_lock lock(state_->head_mutex); std::exchange(state_->continue_owed, false)) {
-    if (!state_->head_sent) state_->send(format_response_head(100, {}));
+  {
+    const std::scoped_lock lock(state_->head_mutex);
+    if (std::exchange(state_->continue_owed, false) && !state_->head_sent) state_->send(format_response_head(100, {}));
   }
   HttpConnection& connection = state_->connection;
   connection.read_deadline = Clock::now() + connection.limits.body_stall;

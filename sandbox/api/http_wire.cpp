@@ -27,7 +27,7 @@ class MessageParser : public beast::http::basic_parser<kRequest> {
   HttpHead head;
   std::span<char> room;
 
- private:
+ protected:
   using Text = beast::string_view;
   using Failure = beast::error_code;
 

@@ -134,11 +134,12 @@ TEST(Replies, MeasureCpuUseBetweenSamples) {
 
 TEST(Credentials, ReadAKeyAsEditorsSaveIt) {
   const std::string key = make_api_key();
+  const std::string two_keys = key + '\n' + key;
   std::string utf16 = "\xFF\xFE";
   for (const char letter : key + "\r\n") utf16.append({letter, '\0'});
   for (const std::string& text : {key, "\xEF\xBB\xBF" + key + "\r\n", "\n\n  " + key + " \n\n", utf16})
     EXPECT_EQ(parse_api_key(text), key);
-  for (const std::string& text : {std::string(), std::string("e2b_12"), key + '\n' + key, "KEY=" + key, key + 'G'})
+  for (const std::string& text : {std::string(), std::string("e2b_12"), two_keys, "KEY=" + key, key + 'G'})
     EXPECT_THROW(parse_api_key(text), Error) << text;
   EXPECT_FALSE(same_secret("", ""));
 }
