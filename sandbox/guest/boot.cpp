@@ -53,8 +53,7 @@ Fd switch_to_image() {
   // Moving it over the initramfs, which a chroot alone would not do, lets containers pivot and users make namespaces.
   checked(chdir("/merged"), "enter the new root");
   checked(mount(".", "/", nullptr, MS_MOVE, nullptr), "move the new root");
-  checked(chroot("."), "switch to the new root");
-  checked(chdir("/"), "enter the new root");
+  if (chroot(".") != 0 || chdir("/") != 0) throw_errno("switch to the new root");
   return disk;
 }
 
@@ -76,15 +75,17 @@ void mount_system_folders() {
 // Images prepare folders in /run for their services, such as /run/postgresql. Those stay, with their owners.
 void mount_run() {
   std::vector<std::pair<std::string, struct stat>> folders;
-  const auto collect = [&](const std::string& parent) {
+  for (std::vector<std::string> pending{"/run"}; !pending.empty();) {
+    const std::string parent = std::move(pending.back());
+    pending.pop_back();
     for (const FolderItem& item : read_folder(parent)) {
       struct stat status{};
       const std::string path = join_path(parent, item.name);
-      if (item.is_folder && stat(path.c_str(), &status) == 0) folders.emplace_back(path, status);
+      if (!item.is_folder || stat(path.c_str(), &status) < 0) continue;
+      folders.emplace_back(path, status);
+      pending.push_back(path);
     }
-  };
-  collect("/run");
-  for (std::size_t index = 0; index < folders.size(); ++index) collect(std::string(folders[index].first));
+  }
 
   mount_at("/run", "tmpfs", "tmpfs", kPlainFiles, "mode=755");
   for (const auto& [path, status] : folders) {

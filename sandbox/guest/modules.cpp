@@ -30,7 +30,7 @@ std::string read_module_table(const char* name) {
 }
 
 // The kernel's tables lack /dev/kvm, since udev loads KVM by the CPU's features.
-std::string kvm_module() {
+std::string_view kvm_module() {
   unsigned a = 0;
   unsigned b = 0;
   unsigned features = 0;
@@ -58,12 +58,12 @@ void load_boot_modules() {
 }
 
 bool load_module_on_demand(std::string_view name) {
-  const std::string wanted = name == "char-major-10-232" ? kvm_module() : std::string(name);
+  if (name == "char-major-10-232") name = kvm_module();
   const ModuleIndex index{read_module_table("modules.dep"), read_module_table("modules.alias"),
                           read_module_table("modules.softdep")};
   bool loaded = false;
   // An alias may name several modules, of which only some fit this machine.
-  for (const std::string& file : index.files_for(wanted)) {
+  for (const std::string& file : index.files_for(name)) {
     std::string_view stem = std::string_view(file).substr(file.rfind('/') + 1);
     std::string state = "/sys/module/" + std::string(take_until(stem, '.')) + "/initstate";
     std::ranges::replace(state, '-', '_');

@@ -2,7 +2,6 @@
 
 #include <bit>
 #include <cstdint>
-#include <cstring>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -70,7 +69,7 @@ class Encoder {
   std::string bytes_;
 };
 
-// Throws Violation, and never allocates for bytes that are not there. An enum names its last value `last`.
+// Throws Violation, and never allocates for bytes that are not there. An enum needs a function `last_of`.
 class Decoder {
  public:
   explicit Decoder(std::string_view bytes) : rest_(bytes) {}
@@ -78,9 +77,9 @@ class Decoder {
   template <class Value>
   void get(Value& value) {
     if constexpr (std::is_enum_v<Value>) {
-      value = static_cast<Value>(choice(static_cast<std::size_t>(Value::last) + 1));
+      value = static_cast<Value>(choice(static_cast<std::size_t>(last_of(value)) + 1));
     } else if constexpr (std::is_integral_v<Value>) {
-      std::memcpy(&value, take(sizeof value).data(), sizeof value);
+      take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
     } else if constexpr (!std::is_empty_v<Value>) {
       std::apply([this](auto&... field) { (get(field), ...); }, Value::fields(value));
     }

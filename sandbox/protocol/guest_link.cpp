@@ -84,7 +84,7 @@ class GuestLink::State {
     stop_reading();
     const std::scoped_lock lock(mutex_);
     phase_ = Phase::closed;
-    restart("the connection to the sandbox was closed");
+    lose_streams(0, "the connection to the sandbox was closed");
   }
 
   bool closed() {
@@ -96,8 +96,10 @@ class GuestLink::State {
   // From `hung_up` on, no answer will come. From `violated` on, no stream can be opened.
   enum class Phase : std::uint8_t { unused, attached, detached, hung_up, violated, closed };
 
-  void restart(const std::string& reason) {
-    session_.restart(wire::decode<std::uint64_t>(random_bytes(8)));
+  void restart(const std::string& reason) { lose_streams(wire::decode<std::uint64_t>(random_bytes(8)), reason); }
+
+  void lose_streams(std::uint64_t next_session, const std::string& reason) {
+    session_.restart(next_session);
     loss_ = reason;
     changed_.notify_all();
   }

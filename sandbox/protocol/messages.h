@@ -161,10 +161,15 @@ using Request = std::variant<StartProcess, ConnectProcess, ListProcesses, Signal
 
 // Replies.
 
-enum class Problem : std::uint8_t { invalid, not_found, exists, unknown_user, no_space, state, other, last = other };
-enum class Source : std::uint8_t { out, error, terminal, last = terminal };
-enum class FileKind : std::uint8_t { other, file, folder, last = folder };
-enum class ChangeKind : std::uint8_t { create, write, remove, rename, chmod, last = chmod };
+enum class Problem : std::uint8_t { invalid, not_found, exists, unknown_user, no_space, state, other };
+enum class Source : std::uint8_t { out, error, terminal };
+enum class FileKind : std::uint8_t { other, file, folder };
+enum class ChangeKind : std::uint8_t { create, write, remove, rename, chmod };
+
+constexpr Problem last_of(Problem /*any*/) { return Problem::other; }
+constexpr Source last_of(Source /*any*/) { return Source::terminal; }
+constexpr FileKind last_of(FileKind /*any*/) { return FileKind::folder; }
+constexpr ChangeKind last_of(ChangeKind /*any*/) { return ChangeKind::chmod; }
 
 struct Done {};
 struct Failure {

@@ -15,6 +15,13 @@ namespace {
 constexpr const char* kFuzzNonce = "0123456789abcdef";
 constexpr StreamId kFuzzedStreams = 3;
 
+std::string handshake() {
+  ByteQueue bytes;
+  bytes.append(kFuzzNonce);
+  append_frame(bytes, {FrameKind::welcome, 0, encode(kVersion, false, std::uint64_t{0})});
+  return std::string(bytes.view());
+}
+
 std::size_t read_replies(Multiplexer& streams, StreamId id, std::string& partial) {
   std::size_t replies = 0;
   for (;;) {
@@ -44,11 +51,20 @@ FuzzOutcome feed_host(std::string_view input) {
   host.greet(kFuzzNonce, {});
   for (StreamId id = 1; id <= kFuzzedStreams; ++id) host.streams().write(host.streams().open(), "a request");
 
+  // A fuzzer that starts from nothing would seldom get past the handshake, or the frames, by itself.
+  if (piece_size > 128) host.receive(handshake());
+  const bool add_frames = piece_size > 192;
+
   std::array<std::string, kFuzzedStreams> partial;
   try {
     for (std::size_t at = 1; at < input.size(); at += piece_size) {
       host.sent(host.outgoing().size());
-      host.receive(input.substr(at, piece_size));
+      ByteQueue bytes;
+      if (add_frames)
+        append_frame(bytes, {FrameKind::data, 1, input.substr(at, piece_size)});
+      else
+        bytes.append(input.substr(at, piece_size));
+      host.receive(bytes.view());
       for (StreamId id = 1; id <= kFuzzedStreams; ++id) {
         const Multiplexer::Stream& stream = host.streams().stream(id);
         if (stream.inbox.size() > kStreamWindow || stream.credit > kStreamWindow) std::abort();
@@ -74,8 +90,7 @@ std::string honest_guest_input() {
                                    Usage{}};
   ByteQueue bytes;
   bytes.append("\x0f the end of an old frame");
-  bytes.append(kFuzzNonce);
-  append_frame(bytes, {FrameKind::welcome, 0, encode(kVersion, false, std::uint64_t{0})});
+  bytes.append(handshake());
   StreamId turn = 0;
   for (const Reply& reply : replies)
     append_frame(bytes, {FrameKind::data, 1 + turn++ % kFuzzedStreams, pack_reply(reply)});

@@ -256,7 +256,7 @@ def test_a_bare_image_gets_sh_for_bash_and_modules_and_is_told_when_it_has_no_sh
 
 def test_identity_files_follow_a_fork_and_keep_the_users_lines(sandbox):
     sh(sandbox, "echo '10.1.2.3 mine' >> /etc/hosts", user="root")
-    script = "cat /etc/hostname /etc/machine-id; getent hosts mine host.tercet.internal $(cat /etc/hostname)"
+    script = "cat /etc/hostname /etc/machine-id; getent -s files hosts mine host.tercet.internal $(uname -n)"
     with sandbox.fork()[0] as fork:
         name, machine, *hosts = sh(fork, script).split()
         assert name == sh(fork, "uname -n") != sh(sandbox, "uname -n")
