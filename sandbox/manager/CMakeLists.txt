@@ -3,5 +3,6 @@ tercet_sandbox_part(
   SOURCES booter.cpp caretaker.cpp catalog.cpp database.cpp guest_disk.cpp manager.cpp records.cpp sandbox.cpp
           services.cpp spare_pool.cpp templates.cpp
   LIBRARIES tercet_sandbox_guest tercet_sandbox_image tercet_sandbox_net tercet_sandbox_protocol tercet_sandbox_vm
-            SQLite::SQLite3)
+            ${SQLite3_LIBRARIES})
+target_include_directories(tercet_sandbox_manager SYSTEM PRIVATE ${SQLite3_INCLUDE_DIRS})
 tercet_sandbox_test(manager SOURCES manager_catalog_test.cpp snapshot_test.cpp vm_nbd_test.cpp LIBRARIES tercet_sandbox_manager)

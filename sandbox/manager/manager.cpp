@@ -6,9 +6,9 @@
 #include <set>
 
 #include "manager/caretaker.h"
-#include "manager/parallel.h"
 #include "manager/sandbox.h"
 #include "manager/templates.h"
+#include "os/parallel.h"
 
 namespace tercet::sandbox {
 

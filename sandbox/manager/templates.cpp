@@ -2,6 +2,8 @@
 
 #include <spdlog/spdlog.h>
 
+#include <thread>
+
 #include "manager/guest_disk.h"
 #include "os/scratch_folder.h"
 #include "protocol/guest_call.h"
@@ -10,6 +12,8 @@ namespace tercet::sandbox {
 namespace {
 
 constexpr std::size_t kIdBytes = 12;
+// What the guest is still tidying away when it is saved, every sandbox would have to finish.
+constexpr std::chrono::milliseconds kSettling{300};
 constexpr const char* kTemplateAddress = "198.18.0.3";
 
 bool is_id(const std::string& name) {
@@ -120,6 +124,7 @@ SourceRecord Templates::boot_and_store(SourceRecord source, const Image& image, 
       services_.booter.boot(*services_.hypervisor, disk, link, {"template", kTemplateAddress});
   warm_up(link, image);
   link.sync_disk(Clock::now() + std::chrono::seconds(60));  // or every sandbox would write the same blocks again
+  std::this_thread::sleep_for(kSettling);
   const StoredSnapshot stored = store_snapshot(machine->capture(Machine::After::hold).snapshot, services_.store);
 
   source.info.id = new_id('t');

@@ -1,4 +1,4 @@
 tercet_sandbox_part(
   snapshot
-  SOURCES compaction.cpp disk.cpp extents.cpp layer.cpp layer_store.cpp snapshot.cpp
+  SOURCES compaction.cpp disk.cpp extents.cpp layer.cpp layer_store.cpp snapshot.cpp warm_drafts.cpp
   LIBRARIES tercet_sandbox_os nlohmann_json::nlohmann_json)

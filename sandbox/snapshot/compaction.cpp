@@ -64,7 +64,8 @@ std::vector<Range> plan_compaction(const ExtentMap& map, const ChainLimits& limi
 
   std::set<const Layer*> absorbed;
   for (const LayerUse& use : uses)
-    if ((too_many && uses.size() - absorbed.size() > limits.layers / 2) || (waste > limits.waste && use.mostly_dead()))
+    if ((too_many && uses.size() - absorbed.size() > limits.layers * 3 / 4) ||
+        (waste > limits.waste && use.mostly_dead()))
       absorbed.insert(use.layer);
   for (const Extent& extent : extents)
     if (absorbed.contains(extent.layer.get())) ranges.push_back({extent.start, extent.length});

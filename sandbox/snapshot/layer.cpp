@@ -8,6 +8,7 @@
 #include <bit>
 
 #include "os/error.h"
+#include "os/parallel.h"
 #include "os/sha256.h"
 
 namespace tercet::sandbox {
@@ -15,6 +16,7 @@ namespace {
 
 constexpr std::uint32_t kLayerVersion = 1;
 constexpr std::uint32_t kBlockBytes = 65536;
+constexpr std::uint64_t kBlocksPerTask = 32;
 
 struct Footer {
   std::uint64_t size = 0;
@@ -78,10 +80,14 @@ std::shared_ptr<const Seal> Layer::read_seal(int file, const std::string& name) 
 std::shared_ptr<const Seal> Layer::write_seal() {
   Seal seal{.size = size_, .verified = std::vector<std::atomic<bool>>(blocks_in(size_))};
   sync_file_range(writer_.get(), 0, 0, SYNC_FILE_RANGE_WRITE);  // the disk works while we hash
-  for (std::uint64_t block = 0; block < seal.verified.size(); ++block) {
-    seal.checksums += block_checksum(fd(), size_, block);
-    seal.verified[block] = true;
-  }
+  const std::uint64_t blocks = seal.verified.size();
+  seal.checksums.resize(blocks * kDigestBytes);
+  for_each_in_parallel((blocks + kBlocksPerTask - 1) / kBlocksPerTask, [&](std::size_t task) {
+    for (std::uint64_t block = task * kBlocksPerTask; block < std::min(blocks, (task + 1) * kBlocksPerTask); ++block) {
+      block_checksum(fd(), size_, block).copy(&seal.checksums[block * kDigestBytes], kDigestBytes);
+      seal.verified[block] = true;
+    }
+  });
   const std::string trailer = trailer_of(seal);
   seal.name = sha256_hex(trailer);
   write_at(writer_.get(), trailer, size_);
@@ -104,6 +110,12 @@ void Layer::verify(std::uint64_t offset, std::uint64_t length) const {
 void Layer::read(std::span<char> into, std::uint64_t offset) const {
   verify(offset, into.size());
   read_at(fd(), into, offset);
+}
+
+void Layer::reserve(std::uint64_t bytes) {
+  checked(fallocate(writer_.get(), 0, 0, static_cast<off_t>(bytes)), "reserve room for a layer");
+  std::array<char, kBlockBytes> zeros;
+  for (std::uint64_t offset = 0; offset + zeros.size() <= bytes; offset += zeros.size()) read_at(fd(), zeros, offset);
 }
 
 void Layer::write(std::string_view bytes, std::uint64_t offset) {

@@ -45,6 +45,7 @@ class Layer {
   void verify(std::uint64_t offset, std::uint64_t length) const;
   void read(std::span<char> into, std::uint64_t offset) const;
 
+  void reserve(std::uint64_t bytes);  // on the disk and in the page cache; sealing gives back what is unused
   void write(std::string_view bytes, std::uint64_t offset);
   std::uint64_t append(std::string_view bytes);  // returns where
   void take_back(std::uint64_t appended) { size_ -= appended; }

@@ -13,8 +13,8 @@ using nlohmann::json;
 
 constexpr int kManifestVersion = 1;
 // A restore maps each extent of memory, so their number is what keeps it quick. The disk's are only looked up.
-constexpr ChainLimits kMemoryLimits{.layers = 12, .extents = 1024, .waste = 64 * kMiB};
-constexpr ChainLimits kDiskLimits{.layers = 16, .extents = 8192, .waste = 64 * kMiB};
+constexpr ChainLimits kMemoryLimits{.layers = 32, .extents = 1024, .waste = 64 * kMiB};
+constexpr ChainLimits kDiskLimits{.layers = 32, .extents = 8192, .waste = 64 * kMiB};
 
 void compact(ExtentMap& map, const ChainLimits& limits, const LayerStore& store) {
   const std::vector<Range> ranges = plan_compaction(map, limits);

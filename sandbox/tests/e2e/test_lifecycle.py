@@ -145,11 +145,11 @@ def test_a_long_chain_under_traffic_keeps_every_device_working_and_is_collected(
     for guest in sandbox, restored:
         from_disk(guest, "true")
         assert_still_counting(guest)
-    # Twelve layers of memory, sixteen of disk and one of devices, besides the template's.
+    # At most 32 layers of memory, 32 of disk and one of devices, besides the template's.
     restored.kill()
     sandbox.pause()
     Sandbox.delete_snapshot(snapshot, **server.options)
-    eventually(lambda: len(set((server.state / "layers").iterdir()) - template_layers) <= 29)
+    eventually(lambda: len(set((server.state / "layers").iterdir()) - template_layers) <= 65)
     sandbox.kill()
     eventually(lambda: set((server.state / "layers").iterdir()) == template_layers)
 

@@ -45,7 +45,7 @@ std::string kernel_line(bool emulated, Start start) {
     static const std::uint64_t kilohertz = time_stamp_khz();
     line += " tsc=reliable tsc_early_khz=" + std::to_string(kilohertz);
     // Nothing speculates. Translated code is found by its address, so a random one has each process translated anew.
-    line += " mitigations=off norandmaps";
+    line += " mitigations=off norandmaps psi=0 hardened_usercopy=off audit=0";
   }
   return line;
 }

@@ -46,7 +46,7 @@ class Qemu final : public Hypervisor {
               {.hypervisor = kBoard, .network = network.mode()},
               preload_file(),
               network,
-              store} {
+              WarmDrafts(store)} {
     make_folder(options.machines);
     host_.kind.version = qemu_version(host_.program);
     if (options.accelerator == "auto") {

@@ -209,9 +209,9 @@ void QemuMachine::restore(const Snapshot& snapshot) {
   }
 }
 
-// A stopped guest is not enough: QEMU would still deliver serial input to its memory. So QEMU is asked to save its
-// devices to a pipe that is too small for them. It stops the guest, finishes disk requests, and blocks with its main
-// lock held until the pipe is drained or closed. Then it restarts the guest, even if we have been killed.
+// QEMU is asked to save its devices to a pipe that is too small for them. It stops the guest, finishes disk requests,
+// and blocks with its main lock held, so that no device can touch memory, until the pipe is drained or closed. Then it
+// restarts the guest. Unlike with `stop` and `cont`, it does so even if we have been killed.
 Fd QemuMachine::freeze_in_device_save() {
   Fd pipe = open_file(folder_ / "devices", O_RDONLY | O_NONBLOCK);
   checked(fcntl(pipe.get(), F_SETPIPE_SZ, kPageBytes), "shrink a pipe");
@@ -232,7 +232,7 @@ Snapshot QemuMachine::empty_snapshot() const {
 }
 
 Capture QemuMachine::capture(After after) {
-  const std::shared_ptr<Layer> draft = host_.store.draft();
+  const std::shared_ptr<Layer> draft = host_.drafts.take();
   Capture result{.snapshot = empty_snapshot()};
   const Clock::time_point start = Clock::now();
   if (after == After::hold) qmp_->execute("stop");

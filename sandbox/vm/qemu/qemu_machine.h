@@ -6,6 +6,7 @@
 #include <string>
 
 #include "os/spawn.h"
+#include "snapshot/warm_drafts.h"
 #include "vm/hypervisor.h"
 #include "vm/qemu/command_line.h"
 #include "vm/qemu/guest_memory.h"
@@ -21,7 +22,7 @@ struct QemuHost {
   MachineKind kind;
   Fd preload;
   Network& network;
-  LayerStore& store;
+  mutable WarmDrafts drafts;
 };
 
 // A machine's folder, removed with the object.
