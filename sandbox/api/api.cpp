@@ -2,6 +2,8 @@
 
 #include <spdlog/spdlog.h>
 
+#include <thread>
+
 #include "api/credentials.h"
 #include "api/envd/envd.h"
 #include "api/proxy.h"
@@ -18,13 +20,19 @@ std::string masked_host(std::string mask, std::uint16_t port) {
   return mask;
 }
 
-// The SDKs tell the two kinds of 502 by the words "was not found" and "port is not open".
-std::unique_ptr<GuestStream> dial_guest_port(GuestLink& link, std::uint16_t port) {
-  try {
-    return link.dial(port, Clock::now() + std::chrono::seconds(30));
-  } catch (const Error& error) {
-    throw HttpError(
-        502, "the sandbox is running but the port is not open: " + std::to_string(port) + " (" + error.what() + ")");
+// A server that was started a moment ago gets time to listen: an emulated guest is slower than callers allow for.
+// The SDKs tell the two kinds of 502 by the words "port is not open" and "was not found".
+std::unique_ptr<GuestStream> dial_guest_port(const HttpExchange& exchange, GuestLink& link, std::uint16_t port) {
+  const Deadline start = Clock::now();
+  for (;;) {
+    try {
+      return link.dial(port, start + std::chrono::seconds(30));
+    } catch (const Error& error) {
+      if (link.closed()) throw HttpError(502, "the sandbox was not found");
+      if (Clock::now() - start > std::chrono::seconds(2) || exchange.client_gone())
+        throw HttpError(502, std::string("the sandbox is running but the port is not open: ") + error.what());
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
   }
 }
 
@@ -79,7 +87,7 @@ int Api::serve_guest(HttpExchange& exchange, const GuestAddress& address) {
     const SandboxInfo& sandbox = guest.sandbox;
     const ProxyRules rules{masked_host(sandbox.options.proxy_host_mask, address.port),
                            {options_.key, sandbox.access_token, sandbox.traffic_token}};
-    proxy_exchange(exchange, *dial_guest_port(*guest.link, address.port), rules);
+    proxy_exchange(exchange, *dial_guest_port(exchange, *guest.link, address.port), rules);
   }
   return exchange.status();
 }
