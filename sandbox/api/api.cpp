@@ -114,7 +114,7 @@ GuestLease Api::admit_to_guest(const HttpRequest& request, const GuestAddress& a
   } catch (const Error& error) {
     if (error.fault() != Fault::not_found && error.fault() != Fault::conflict) throw;
     const std::string cause = error.what();
-    throw HttpError(502, cause.ends_with("was not found") ? cause : "a running sandbox was not found: " + cause);
+    throw HttpError(502, cause.ends_with("was not found") ? cause : cause + ", so a running one was not found");
   }
 }
 

@@ -61,7 +61,7 @@ HttpError as_http_error(const std::exception& failure, int unavailable) {
     case Fault::conflict:
       return {409, failure.what()};
     case Fault::no_space:
-      return {507, failure.what()};
+      return {507, std::string("the server's disk is full: ") + failure.what()};
     case Fault::unavailable:
       return {unavailable, failure.what()};
     default:

@@ -131,9 +131,9 @@ std::string Client::perform(const Transfer& transfer) {
   if (state.failure) std::rethrow_exception(state.failure);
   if (state.status() >= 300) throw refusal_in(state.status(), state.answer);
   if (code != CURLE_OK)
-    throw Error(Fault::unavailable, (state.status() == 0 ? "cannot reach the server at " : "lost the server at ") +
-                                        endpoint_.api_url + ": " +
-                                        (detail[0] != '\0' ? detail.data() : curl_easy_strerror(code)));
+    throw Error(Fault::unavailable,
+                (state.status() == 0 ? "cannot reach the server at " : "lost the sandbox, or the server at ") +
+                    endpoint_.api_url + ": " + (detail[0] != '\0' ? detail.data() : curl_easy_strerror(code)));
   return std::move(state.answer);
 }
 

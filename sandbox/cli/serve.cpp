@@ -40,7 +40,7 @@ void print_variables(const std::string& url, const std::string& key, bool json) 
 
 void describe_choices(const Manager& manager) {
   const ManagerStatus status = manager.status();
-  std::string why = "as --network asks";
+  std::string why = "it was asked for, or machines that still run have it";
   if (manager.options().network.mode == "auto")
     why = status.network == "user" ? "this process cannot set up network namespaces" : "one for each sandbox";
   std::cerr << "accelerator: " << status.accelerator << " (" << status.accelerator_reason << ")\n"
@@ -76,12 +76,16 @@ void serve_command(ServeArguments arguments, bool json) {
   arguments.api.key = load_api_key(key_file);
   if (arguments.api.domain.empty()) arguments.api.domain = "localhost:" + std::to_string(listener.port);
   Api api(manager, arguments.api);
-  const HttpServer server(std::move(listener.socket), [&api](HttpExchange& exchange) { api.handle(exchange); });
+  auto server = std::make_unique<HttpServer>(std::move(listener.socket),
+                                             [&api](HttpExchange& exchange) { api.handle(exchange); });
 
   describe_choices(manager);
   print_variables(url_of(listener), arguments.api.key, json);
   signals.await_stop();
   std::cerr << "stopping: running sandboxes are paused, and the next start resumes them\n";
+  server.reset();
+  if (!manager.stop())
+    throw Error(Fault::unavailable, "some sandboxes could not be saved. They run on, and the next start adopts them");
 }
 
 int run_command(RunArguments arguments, const RemoteCommand& command, bool json) {
