@@ -11,15 +11,15 @@
 #include <variant>
 
 namespace tercet::sandbox {
-namespace {
 
 namespace beast = boost::beast;
 
 // Collects the head, and copies the body's bytes to wherever the caller wants them next.
 template <bool kRequest>
-class MessageParser : public beast::http::basic_parser<kRequest> {
+// NOLINTNEXTLINE(misc-use-internal-linkage): HttpReader::State, which has linkage, holds one
+class HttpMessageParser : public beast::http::basic_parser<kRequest> {
  public:
-  MessageParser() {
+  HttpMessageParser() {
     this->header_limit(kMaxHeadBytes);
     this->body_limit(std::numeric_limits<std::uint64_t>::max());
   }
@@ -58,6 +58,8 @@ class MessageParser : public beast::http::basic_parser<kRequest> {
   void on_finish_impl(Failure& /*no*/) override {}
 };
 
+namespace {
+
 HttpError head_too_large() {
   return {431, "an HTTP head is larger than " + std::to_string(kMaxHeadBytes >> 10) + " KiB"};
 }
@@ -78,7 +80,7 @@ struct HttpReader::State {
   std::vector<char> buffer = std::vector<char>(kMaxHeadBytes);
   std::size_t begin = 0;
   std::size_t end = 0;
-  std::variant<MessageParser<true>, MessageParser<false>> current;
+  std::variant<HttpMessageParser<true>, HttpMessageParser<false>> current;
 
   bool fill() {
     std::memmove(buffer.data(), buffer.data() + begin, end - begin);
@@ -133,10 +135,10 @@ bool HttpReader::has_unread() const { return state_->begin != state_->end; }
 
 bool HttpReader::await_message() { return has_unread() || state_->fill(); }
 
-HttpHead HttpReader::read_request() { return state_->read_head(state_->current.emplace<MessageParser<true>>()); }
+HttpHead HttpReader::read_request() { return state_->read_head(state_->current.emplace<HttpMessageParser<true>>()); }
 
 HttpHead HttpReader::read_response(bool answers_head_request) {
-  auto& parser = state_->current.emplace<MessageParser<false>>();
+  auto& parser = state_->current.emplace<HttpMessageParser<false>>();
   parser.skip(answers_head_request);
   return state_->read_head(parser);
 }
