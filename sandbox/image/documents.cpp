@@ -21,11 +21,12 @@ class Field {
  public:
   Field(const Json* value, std::string place) : value_(value), place_(std::move(place)) {}
 
-  bool present() const { return value_ != nullptr && !value_->is_null(); }
+  bool present() const { return !value_->is_null(); }
 
   Field operator[](const std::string& key) const {
     if (present() && !value_->is_object()) reject("an object");
-    return {present() && value_->contains(key) ? &value_->at(key) : nullptr, place_ + " > " + key};
+    static const Json missing;
+    return {value_->contains(key) ? &value_->at(key) : &missing, place_ + " > " + key};
   }
 
   std::vector<std::string> keys() const {

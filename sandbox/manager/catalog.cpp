@@ -58,8 +58,11 @@ SourceRecord source_of_row(const Database::Row& row) {
 
 }  // namespace
 
-Catalog::Catalog(const std::filesystem::path& file) : database_(file) {
+Catalog::Catalog(const std::filesystem::path& file, bool must_exist) : database_(file) {
   const std::string version = database_.query("PRAGMA user_version").at(0).at(0);
+  if (version == "0" && must_exist)
+    throw Error(Fault::corrupt,
+                file.string() + " is empty, but layers are stored beside it. Restore it, and any -wal file");
   if (version == "0")
     database_.transaction(Sync::now, [&] { database_.script(kSchema); });
   else if (version != kCatalogVersion)
@@ -68,12 +71,15 @@ Catalog::Catalog(const std::filesystem::path& file) : database_(file) {
   database_.script(kTriggers);
 }
 
-std::vector<SandboxRecord> Catalog::sandboxes() {
+std::vector<SandboxRecord> Catalog::sandboxes(std::set<std::string>* damaged) {
   const std::scoped_lock lock(mutex_);
   std::vector<SandboxRecord> records;
   for (const auto& row :
        database_.query("SELECT id, snapshot, record, checksum, generation FROM sandboxes ORDER BY rowid")) {
-    if (!row_is_intact(row)) continue;
+    if (!row_is_intact(row)) {
+      if (damaged != nullptr) damaged->insert(row[0]);
+      continue;
+    }
     SandboxRecord& record = records.emplace_back(decode_sandbox(row[2]));
     record.head = row[1];
     record.generation = std::stoll(row[4]);
@@ -108,6 +114,7 @@ void Catalog::insert(const StoredSnapshot& snapshot) {
 
 void Catalog::insert(const SourceRecord& source) {
   const std::string text = encode_record(source);
+  database_.query("DELETE FROM sources WHERE id = ?", {source.info.id});  // a template that is built again
   // The new row comes first, since the one that it replaces may be all that holds their common manifest.
   database_.query("INSERT INTO sources VALUES (?, NULL, ?, ?, ?)",
                   {source.info.id, source.snapshot, text, row_checksum(source.snapshot, text)});

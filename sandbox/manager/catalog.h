@@ -16,10 +16,11 @@ namespace tercet::sandbox {
 // The durable list of sandboxes, templates and snapshots. Thread-safe. A manifest goes when nothing refers to it.
 class Catalog {
  public:
-  explicit Catalog(const std::filesystem::path& file);
+  // An empty file is refused if it `must_exist`, since every stored layer would count as unreferenced.
+  explicit Catalog(const std::filesystem::path& file, bool must_exist = false);
 
   // Both leave out, and log, a record that fails its checksum. Its layers are kept.
-  std::vector<SandboxRecord> sandboxes();
+  std::vector<SandboxRecord> sandboxes(std::set<std::string>* damaged = nullptr);
   std::vector<SourceRecord> sources();
   std::optional<SourceRecord> find_source(const std::string& id_or_name);
 

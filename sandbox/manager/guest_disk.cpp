@@ -36,13 +36,14 @@ void add_empty_ext4(ExtentMap& disk, Range partition, const std::shared_ptr<Laye
   const std::filesystem::path path = store.scratch_path();
   const Layer scratch(path, 0);
   checked(truncate(path.c_str(), static_cast<off_t>(partition.length)), "size a new disk");
+  constexpr const char* kFeatures =
+      "none,has_journal,ext_attr,dir_index,filetype,extent,64bit,flex_bg,sparse_super,large_file,huge_file,dir_nlink,"
+      "extra_isize,metadata_csum";
   // Features are named, since the host's defaults may be too new for the guest's kernel. Nothing is left for the
   // guest to zero lazily, as each sandbox would store those zeros.
   run_tool({.arguments = {require_program("mke2fs", "e2fsprogs"), "-q", "-F", "-t", "ext4", "-b", "4096", "-I", "256",
-                          "-i", "8192", "-m", "0", "-O",
-                          "none,has_journal,ext_attr,dir_index,filetype,extent,64bit,flex_bg,sparse_super,large_file,"
-                          "huge_file,dir_nlink,extra_isize,metadata_csum",
-                          "-E", "lazy_itable_init=0,lazy_journal_init=1,root_owner=0:0", path}});
+                          "-i", "8192", "-m", "0", "-O", kFeatures, "-E",
+                          "lazy_itable_init=0,lazy_journal_init=1,root_owner=0:0", path}});
 
   std::array<char, kPageBytes> page{};
   for (off_t at = 0; (at = lseek(scratch.fd(), at, SEEK_DATA)) >= 0;) {

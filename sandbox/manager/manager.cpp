@@ -14,9 +14,11 @@ namespace tercet::sandbox {
 
 class Manager::Parts {
  public:
-  explicit Parts(ManagerOptions options) : services(std::move(options)), templates(services) {
+  explicit Parts(ManagerOptions options) : services(std::move(options)), templates(services) {}
+
+  void take_up_sandboxes() {
     std::set<std::string> adopted;
-    for (SandboxRecord& record : services.catalog.sandboxes()) {
+    for (SandboxRecord& record : services.catalog.sandboxes(&damaged_)) {
       const std::string id = record.info.id;
       if (services.options.ephemeral) {
         services.catalog.remove_sandbox(id);
@@ -52,15 +54,34 @@ class Manager::Parts {
 
   std::shared_ptr<Sandbox> find(const std::string& id) {
     const std::scoped_lock lock(mutex_);
-    const auto found = sandboxes_.find(id);
-    if (found == sandboxes_.end() || found->second->removed())
-      throw Error(Fault::not_found, "sandbox " + id + " was not found");
-    return found->second;
+    if (const auto found = sandboxes_.find(id); found != sandboxes_.end()) {
+      if (found->second->removed()) throw found->second->not_found();
+      return found->second;
+    }
+    if (damaged_.contains(id)) throw Error(Fault::corrupt, "the record of sandbox " + id + " fails its checksum");
+    const auto gone = std::ranges::find(recently_gone_, id, &Gone::first);
+    throw Error(Fault::not_found, gone != recently_gone_.end() ? gone->second : "sandbox " + id + " was not found");
+  }
+
+  void remove(const std::string& id) {
+    std::unique_lock lock(mutex_);
+    if (damaged_.contains(id)) {
+      services.catalog.remove_sandbox(id);
+      damaged_.erase(id);
+      return;
+    }
+    lock.unlock();
+    find(id)->remove();
   }
 
   std::vector<std::shared_ptr<Sandbox>> roll() {
     const std::scoped_lock lock(mutex_);
-    std::erase_if(sandboxes_, [](const auto& entry) { return entry.second->removed(); });
+    std::erase_if(sandboxes_, [&](const auto& entry) {
+      if (!entry.second->removed()) return false;
+      recently_gone_.emplace_front(entry.first, entry.second->not_found().what());
+      return true;
+    });
+    recently_gone_.resize(std::min(recently_gone_.size(), kRememberedEndings));
     std::vector<std::shared_ptr<Sandbox>> all;
     all.reserve(sandboxes_.size());
     for (const auto& [id, sandbox] : sandboxes_) all.push_back(sandbox);
@@ -68,14 +89,14 @@ class Manager::Parts {
   }
 
   // Gives `info` an identity of its own, and runs it.
-  SandboxInfo start(SandboxInfo info, const StoredSnapshot& origin, bool is_template) {
+  SandboxInfo start(SandboxInfo info, const StoredSnapshot& origin, bool never_saved) {
     info.id = new_id('i');
     info.access_token = to_hex(random_bytes(32));
     info.traffic_token = to_hex(random_bytes(32));
     info.crashes = 0;
     const auto sandbox = std::make_shared<Sandbox>(
         services,
-        SandboxRecord{.info = info, .head = origin.id, .head_is_template = is_template, .address = next_address()});
+        SandboxRecord{.info = info, .head = origin.id, .never_saved = never_saved, .address = next_address()});
     sandbox->start(origin);
     const std::scoped_lock lock(mutex_);
     sandboxes_[info.id] = sandbox;
@@ -86,6 +107,9 @@ class Manager::Parts {
   Templates templates;
 
  private:
+  using Gone = std::pair<std::string, std::string>;  // an id, and what to say of it
+  static constexpr std::size_t kRememberedEndings = 4096;
+
   // An address is only seen inside its own guest's network, so it does no harm when they wrap around.
   std::uint16_t next_address() {
     const std::scoped_lock lock(mutex_);
@@ -96,29 +120,55 @@ class Manager::Parts {
 
   std::mutex mutex_;
   std::map<std::string, std::shared_ptr<Sandbox>> sandboxes_;
+  std::set<std::string> damaged_;
+  std::deque<Gone> recently_gone_;
   std::uint16_t last_address_ = 0;
   std::unique_ptr<Caretaker> caretaker_;
 };
 
-Manager::Manager(ManagerOptions options) : parts_(std::make_unique<Parts>(std::move(options))) {}
-
-Manager::~Manager() {
-  if (parts_->wind_down()) return;
-  spdlog::error("sandboxes that could not be saved run on, and the next server on this state folder adopts them");
-  [[maybe_unused]] static const Parts* const volatile left_running = parts_.release();
+Manager::Manager(ManagerOptions options) : parts_(std::make_unique<Parts>(std::move(options))) {
+  try {
+    parts_->take_up_sandboxes();
+  } catch (const std::exception&) {
+    leave_running(std::move(parts_));
+    throw;
+  }
 }
+
+bool Manager::stop() {
+  if (!parts_) return true;
+  const bool complete = parts_->wind_down();
+  complete ? parts_.reset() : leave_running(std::move(parts_));
+  return complete;
+}
+
+Manager::~Manager() { stop(); }
 
 SandboxInfo Manager::create(const SandboxOptions& options, std::chrono::seconds timeout) {
   Services& services = parts_->services;
   const auto named_image = options.metadata.find(services.options.image_metadata_key);
   const bool by_metadata = !services.options.image_metadata_key.empty() && named_image != options.metadata.end();
-  const SourceRecord source = parts_->templates.resolve(by_metadata ? named_image->second : options.template_name);
-  return parts_->start({.template_id = source.info.id,
-                        .options = options,
-                        .shape = source.info.shape,
-                        .defaults = source.defaults,
-                        .timeout = timeout},
-                       services.catalog.open(source.snapshot, services.store), source.is_template());
+  const std::string& name = by_metadata ? named_image->second : options.template_name;
+  SourceRecord source = parts_->templates.resolve(name);
+  for (bool repaired = false;;) {
+    try {
+      return parts_->start({.template_id = source.info.id,
+                            .options = options,
+                            .shape = source.info.shape,
+                            .defaults = source.defaults,
+                            .timeout = timeout},
+                           services.catalog.open(source.snapshot, services.store), true);
+    } catch (const Error& error) {
+      if (error.fault() != Fault::not_found && error.fault() != Fault::corrupt) throw;
+      SourceRecord latest = parts_->templates.resolve(name);  // the name may just have moved
+      if (latest.snapshot == source.snapshot) {
+        if (!source.is_template() || std::exchange(repaired, true)) throw;
+        spdlog::error("building template {} again: {}", source.info.name, error.what());
+        latest = parts_->templates.repair(source);
+      }
+      source = std::move(latest);
+    }
+  }
 }
 
 SandboxInfo Manager::get(const std::string& id) const { return parts_->find(id)->info(); }
@@ -129,7 +179,7 @@ std::vector<SandboxInfo> Manager::list() const {
   return all;
 }
 
-void Manager::remove(const std::string& id) { parts_->find(id)->remove(); }
+void Manager::remove(const std::string& id) { parts_->remove(id); }
 void Manager::set_timeout(const std::string& id, std::chrono::seconds timeout) {
   parts_->find(id)->set_timeout(timeout);
 }

@@ -69,8 +69,11 @@ class Manager {
  public:
   // Locks the folder (Fault::conflict if it is in use), adopts running machines and restores crashed ones.
   explicit Manager(ManagerOptions options);
-  // Pauses running sandboxes so that the next start resumes them, and leaves no process behind.
-  ~Manager();
+  ~Manager();  // stops
+
+  // Saves running sandboxes so that the next start resumes them, and leaves no process. False if one could not be
+  // saved: it runs on, for the next start to adopt. No other method may follow.
+  bool stop();
 
   SandboxInfo create(const SandboxOptions& options, std::chrono::seconds timeout);
   SandboxInfo get(const std::string& id) const;

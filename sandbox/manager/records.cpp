@@ -46,7 +46,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SandboxOptions, template_name, metadata, envi
                                    outbound, secure, public_traffic, proxy_host_mask, pause_when_idle, snapshot_every)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SandboxInfo, id, template_id, options, shape, defaults, timeout, started_at, ends_at,
                                    access_token, traffic_token, crashes)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SandboxRecord, info, phase, head_is_template, machine, address)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SandboxRecord, info, phase, never_saved, machine, address, suspended_at)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SnapshotInfo, id, name, sandbox_id, image, shape, created_at)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SourceRecord, info, defaults, requirements, image_digest, image_layer, automatic)
 // NOLINTEND(modernize-avoid-c-arrays, misc-use-internal-linkage, modernize-type-traits)

@@ -17,10 +17,11 @@ enum class Phase : std::uint8_t {
 struct SandboxRecord {
   SandboxInfo info;
   Phase phase = Phase::running;
-  std::string head;  // the last snapshot, which its machine builds on
-  bool head_is_template = false;
+  std::string head;          // the last snapshot, which its machine builds on
+  bool never_saved = false;  // its head is still what it was created from
   std::string machine;
   std::uint16_t address = 0;  // the low half of the guest's IPv4 address
+  WallTime suspended_at;      // when a server stopped; the next one adds the time in between to the timeout
   std::int64_t generation = 0;
 };
 

@@ -13,6 +13,7 @@ constexpr seconds kSampleInterval{5};
 constexpr seconds kSampleLimit{2};
 constexpr std::size_t kKeptSamples = 720;
 constexpr seconds kRetryInterval{2};
+constexpr int kMostFailedRestores = 2;
 constexpr std::size_t kMostCrashesInAMinute = 3;
 
 WallTime wall_now() { return std::chrono::system_clock::now(); }
@@ -39,16 +40,21 @@ bool Sandbox::removed() const {
   return removed_;
 }
 
+Error Sandbox::not_found() const {
+  const std::scoped_lock lock(state_);
+  return {Fault::not_found, "sandbox " + record_.info.id + epitaph_ + " was not found"};
+}
+
 std::unique_lock<std::mutex> Sandbox::take_turn() {
   std::unique_lock turn(turn_);
-  if (removed()) throw Error(Fault::not_found, "sandbox " + record_.info.id + " was not found");
+  if (removed()) throw not_found();
   return turn;
 }
 
 void Sandbox::commit(SandboxRecord next, Sync sync, const StoredSnapshot* head, const SourceRecord* source) {
   if (head != nullptr && head->id != next.head) {
     next.head = head->id;
-    next.head_is_template = false;
+    next.never_saved = false;
   }
   services_.catalog.put(next, sync, head, source);
   const std::scoped_lock lock(state_);
@@ -66,11 +72,12 @@ GuestIdentity Sandbox::identity() const {
           "198.18." + std::to_string(record_.address >> 8) + "." + std::to_string(record_.address & 255)};
 }
 
-// Gives it a machine that goes on from `head`. If that fails, nothing has changed.
-void Sandbox::run(SandboxRecord next, const StoredSnapshot& head) {
+// Gives it a machine that goes on from `head`. If that fails, nothing has changed. A timeout counts from when the
+// guest answers; without one, the one that is running stays.
+void Sandbox::run(const StoredSnapshot& head, std::optional<seconds> timeout) {
   const SparePool::Restoring restoring(*services_.spares);
   const auto streams = std::exchange(link_matches_head_, false) ? GuestLink::Streams::keep : GuestLink::Streams::reset;
-  const bool outbound = next.info.options.outbound.value_or(true);
+  const bool outbound = record_.info.options.outbound.value_or(true);
   std::optional<StoredSnapshot> bootable;
   try {
     if (head.contents.has_memory()) {
@@ -83,10 +90,13 @@ void Sandbox::run(SandboxRecord next, const StoredSnapshot& head) {
       machine_ = services_.booter.boot(*services_.hypervisor, bootable->contents, *link_, identity());
       machine_->network().set_outbound(outbound);
     }
-    next.phase = Phase::running;
-    next.machine = machine_->id();
     if (!services_.options.ephemeral) machine_->outlive_server();
     link_->await_ready(Clock::now() + kAgentLimit);
+
+    SandboxRecord next = timeout ? with_timeout(record_, *timeout) : record_;
+    if (next.generation == 0 || next.phase == Phase::paused) next.info.started_at = wall_now();
+    next.phase = Phase::running;
+    next.machine = machine_->id();
     commit(std::move(next), bootable ? Sync::now : Sync::later, bootable ? &*bootable : &head);
   } catch (...) {
     drop_machine();
@@ -98,16 +108,11 @@ void Sandbox::run(SandboxRecord next, const StoredSnapshot& head) {
 
 void Sandbox::start(const StoredSnapshot& origin) {
   const auto turn = take_turn();
-  SandboxRecord next = with_timeout(record_, record_.info.timeout);
-  next.info.started_at = wall_now();
-  run(std::move(next), origin);
+  run(origin, record_.info.timeout);
 }
 
-// Without a timeout, the one that is running stays.
 void Sandbox::wake(std::optional<seconds> timeout) {
-  SandboxRecord next = timeout ? with_timeout(record_, *timeout) : record_;
-  if (record_.phase == Phase::paused) next.info.started_at = wall_now();
-  run(std::move(next), services_.catalog.open(record_.head, services_.store));
+  run(services_.catalog.open(record_.head, services_.store), timeout);
 }
 
 void Sandbox::drop_machine() {
@@ -137,11 +142,12 @@ void Sandbox::stop(Phase phase, bool keep_memory) {
   link_matches_head_ = keep_memory;
 }
 
-void Sandbox::erase() {
+void Sandbox::erase(std::string epitaph) {
   services_.catalog.remove_sandbox(record_.info.id);
   {
     const std::scoped_lock lock(state_);
     removed_ = true;
+    epitaph_ = std::move(epitaph);
   }
   link_->close();
   drop_machine();
@@ -165,12 +171,13 @@ Sandbox::Checkpoint Sandbox::save(SourceRecord* source) {
   return result;
 }
 
-// Going back to a template would pass for a working sandbox that has lost every file, so such a one is removed.
+// Going back to what it was created from would pass for a working sandbox that has lost every file, so such a one is
+// removed.
 void Sandbox::recover() {
   const std::string cause = ending_.value_or("");
   const std::string id = record_.info.id;
-  if (record_.head_is_template) {
-    erase();
+  if (record_.never_saved) {
+    erase(", which crashed before its first snapshot (" + cause + "),");
     ++services_.crashes;
     spdlog::warn("sandbox {} is gone: {}, and it had no snapshot", id, cause);
     return;
@@ -202,18 +209,23 @@ void Sandbox::expire() {
 
 std::string Sandbox::adopt() {
   const auto turn = take_turn();
+  if (record_.suspended_at != WallTime()) {
+    SandboxRecord next = record_;
+    next.info.ends_at += wall_now() - std::exchange(next.suspended_at, WallTime());
+    commit(std::move(next), Sync::later);
+  }
   if (record_.machine.empty()) return {};
   try {
     machine_ =
         services_.hypervisor->adopt(record_.machine, services_.catalog.open(record_.head, services_.store).contents);
-    if (!machine_) throw Error(Fault::not_found, "its VMM ended while no server ran");
-    machine_->network().set_outbound(record_.info.options.outbound.value_or(true));
-    link_->attach(machine_->connect_agent(), identity(), GuestLink::Streams::reset);
+    if (!machine_) ending_ = "its VMM ended while no server ran";
   } catch (const Error& error) {
-    drop_machine();
+    if (error.fault() != Fault::corrupt) throw;
     ending_ = error.what();
-    return {};
   }
+  if (!machine_) return {};
+  machine_->network().set_outbound(record_.info.options.outbound.value_or(true));
+  link_->attach(machine_->connect_agent(), identity(), GuestLink::Streams::reset);
   checkpointed_at_ = Clock::now();
   set_live(true);
   return record_.machine;
@@ -223,9 +235,14 @@ void Sandbox::suspend() {
   const std::scoped_lock turn(turn_);
   if (machine_ && !has_ended()) stop(Phase::running, true);
   link_->close();
+  if (removed() || record_.phase == Phase::paused) return;
+  SandboxRecord next = record_;
+  next.suspended_at = wall_now();
+  commit(std::move(next), Sync::later);
 }
 
 void Sandbox::remove() {
+  if (!std::unique_lock(turn_, std::try_to_lock)) link_->close();  // or a hung guest's resume would hold us up
   const auto turn = take_turn();
   erase();
 }
@@ -279,7 +296,7 @@ void Sandbox::become_paused(bool keep_memory) {
 // Leaves a crashed sandbox at its last snapshot, ready to be woken.
 void Sandbox::settle() {
   if (has_ended()) recover();
-  if (removed()) throw Error(Fault::not_found, "sandbox " + record_.info.id + " has crashed, and had no snapshot");
+  if (removed()) throw not_found();
 }
 
 bool Sandbox::resume(seconds timeout) {
@@ -393,8 +410,9 @@ void Sandbox::doze() {
 void Sandbox::restore() {
   try {
     wake(std::nullopt);
+    failed_restores_ = 0;
   } catch (const Error& error) {
-    if (error.fault() != Fault::corrupt && error.fault() != Fault::conflict) throw;
+    if (error.fault() == Fault::no_space || ++failed_restores_ < kMostFailedRestores) throw;
     spdlog::error("sandbox {} stays paused: {}", record_.info.id, error.what());
     become_paused(true);
   }

@@ -29,6 +29,7 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
 
   SandboxInfo info() const;
   bool removed() const;
+  Error not_found() const;  // says so if a crash removed it
 
   void remove();
   void set_timeout(std::chrono::seconds timeout);
@@ -60,11 +61,11 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   void set_live(bool live);
   GuestIdentity identity() const;
 
-  void run(SandboxRecord next, const StoredSnapshot& head);
+  void run(const StoredSnapshot& head, std::optional<std::chrono::seconds> timeout);
   void wake(std::optional<std::chrono::seconds> timeout);
   void stop(Phase phase, bool keep_memory);
   void drop_machine();
-  void erase();
+  void erase(std::string epitaph = "");
   Checkpoint save(SourceRecord* source);
   void become_paused(bool keep_memory);
 
@@ -89,6 +90,7 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   std::optional<std::string> ending_;
   std::string last_console_;
   std::deque<Deadline> recent_crashes_;
+  int failed_restores_ = 0;
   Deadline checkpointed_at_;
   Deadline next_attempt_;
 
@@ -96,6 +98,7 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   SandboxRecord record_;
   bool live_ = false;
   bool removed_ = false;
+  std::string epitaph_;
   int leases_ = 0;
   Deadline used_at_;
   Deadline sampled_at_;

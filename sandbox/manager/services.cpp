@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <unistd.h>
 
 #include "vm/qemu/qemu.h"
 
@@ -23,8 +24,28 @@ ManagerOptions completed(ManagerOptions options) {
   return options;
 }
 
+// Machines that a killed server left can be adopted only as they are.
+ManagerOptions following_running_machines(ManagerOptions options) {
+  const std::optional<MachineKind> running = kind_still_running(options.state / "machines");
+  if (!running) return options;
+  const auto follow = [](const char* flag, std::string& asked, const std::string& theirs) {
+    if (asked != "auto" && asked != theirs)
+      throw Error(Fault::invalid, std::string("sandboxes still run with ") + flag + " " + theirs +
+                                      ". Start once with that, and stop the server, before changing it");
+    asked = theirs;
+  };
+  follow("--accelerator", options.accelerator, running->accelerator);
+  follow("--network", options.network.mode, running->network);
+  return options;
+}
+
+bool holds_layers(const std::filesystem::path& state) {
+  return std::filesystem::exists(state / "layers") && !std::filesystem::is_empty(state / "layers");
+}
+
 Fd lock_state_folder(const std::filesystem::path& state) {
   make_folder(state);
+  if (access(state.c_str(), R_OK | W_OK | X_OK) < 0) throw_errno("use the state folder " + state.string());
   // The folder gets subfolders that are emptied at each start, so it must not be one that holds somebody's files.
   for (const char* name : {"layers", "machines", "scratch"})
     if (std::filesystem::exists(state / name) && !std::filesystem::exists(state / "catalog.sqlite"))
@@ -45,9 +66,9 @@ void check_shape(const Shape& shape) {
 }
 
 Services::Services(ManagerOptions given)
-    : options(completed(std::move(given))),
-      folder_lock(lock_state_folder(options.state)),
-      catalog(options.state / "catalog.sqlite"),
+    : folder_lock(lock_state_folder(given.state)),
+      options(following_running_machines(completed(std::move(given)))),
+      catalog(options.state / "catalog.sqlite", holds_layers(options.state)),
       store(options.state),
       booter(options.cache, store, options.progress),
       network(Network::open(options.network, options.state / "network")),

@@ -14,8 +14,8 @@ namespace tercet::sandbox {
 struct Services {
   explicit Services(ManagerOptions given);
 
-  const ManagerOptions options;
   Fd folder_lock;
+  const ManagerOptions options;
   Catalog catalog;
   LayerStore store;
   Booter booter;

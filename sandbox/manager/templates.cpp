@@ -92,10 +92,20 @@ SourceRecord Templates::build(const std::string& name, const std::string& image,
                               const Progress& progress) {
   if (shape) check_shape(*shape);
   const Turn turn(*this, name);
-  if (const auto known = services_.catalog.find_source(name); known && !known->is_template())
-    throw Error(Fault::conflict, '"' + name + "\" is the name of a snapshot");
-  return boot_and_store({.info = {.name = name, .image = image, .shape = shape.value_or(services_.options.shape)}},
+  const std::optional<SourceRecord> known = services_.catalog.find_source(name);
+  if (known && !known->is_template()) throw Error(Fault::conflict, '"' + name + "\" is the name of a snapshot");
+  return boot_and_store({.info = {.id = known ? known->info.id : "",
+                                  .name = name,
+                                  .image = image,
+                                  .shape = shape.value_or(services_.options.shape)}},
                         fetch(image, progress), progress);
+}
+
+SourceRecord Templates::repair(const SourceRecord& damaged) {
+  const Turn turn(*this, damaged.info.name);
+  if (const auto now = services_.catalog.find_source(damaged.info.id); now && now->snapshot != damaged.snapshot)
+    return *now;
+  return boot_and_store(damaged, fetch(damaged.info.image, services_.options.progress), services_.options.progress);
 }
 
 std::shared_ptr<Layer> Templates::image_layer(const Image& image, const Progress& progress) {
@@ -127,7 +137,7 @@ SourceRecord Templates::boot_and_store(SourceRecord source, const Image& image, 
   std::this_thread::sleep_for(kSettling);
   const StoredSnapshot stored = store_snapshot(machine->capture(Machine::After::hold).snapshot, services_.store);
 
-  source.info.id = new_id('t');
+  if (source.info.id.empty()) source.info.id = new_id('t');
   source.info.created_at = std::chrono::system_clock::now();
   source.defaults = {image.environment, image.user, image.folder};
   source.snapshot = stored.id;

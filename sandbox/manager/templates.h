@@ -20,6 +20,7 @@ class Templates {
   SourceRecord resolve(const std::string& name);
   SourceRecord build(const std::string& name, const std::string& image, std::optional<Shape> shape,
                      const Progress& progress);
+  SourceRecord repair(const SourceRecord& damaged);
 
  private:
   class Turn;

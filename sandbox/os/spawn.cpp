@@ -40,8 +40,7 @@ struct Child {
 
   bool place_descriptors() {
     const int count = static_cast<int>(descriptors.size());
-    for (int& fd : descriptors)
-      if ((fd = fcntl(fd, F_DUPFD_CLOEXEC, count)) < 0) return false;
+    for (int& fd : descriptors) fd = fcntl(fd, F_DUPFD_CLOEXEC, count);  // a failure shows in dup2
     for (int number = 0; number < count; ++number)
       if (dup2(descriptors[number], number) < 0) return false;
     syscall(SYS_close_range, count, ~0U, 0);  // libraries may have opened files without O_CLOEXEC

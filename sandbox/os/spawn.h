@@ -30,6 +30,7 @@ class Process {
   int handle() const { return handle_.get(); }  // readable once the process has ended
   bool wait(Deadline deadline);                 // whether it has ended
   int status() const { return status_; }        // of a child that has ended; 128 + N after signal N
+  void release() { handle_.reset(); }           // leaves it running
   void kill() noexcept;                         // returns once it has ended
 
  private:

@@ -46,6 +46,18 @@ std::string MachineKind::requirements() const {
   return hypervisor + " on " + accelerator + " with the CPU \"" + cpu + "\" and the network mode \"" + network + '"';
 }
 
+std::string MachineKind::differences_from(const MachineKind& host) const {
+  std::string text;
+  const auto compare = [&](const char* what, const std::string& saved, const std::string& here) {
+    if (saved != here) text += std::string(text.empty() ? "" : "; ") + "its " + what + " is " + saved + ", not " + here;
+  };
+  compare("hypervisor", hypervisor, host.hypervisor);
+  compare("accelerator", accelerator, host.accelerator);
+  if (accelerator == host.accelerator) compare("CPU", cpu, host.cpu);
+  compare("network mode", network, host.network);
+  return text;
+}
+
 StoredSnapshot store_snapshot(Snapshot snapshot, LayerStore& store) {
   compact(snapshot.memory, kMemoryLimits, store);
   compact(snapshot.disk, kDiskLimits, store);

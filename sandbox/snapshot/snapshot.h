@@ -20,6 +20,7 @@ struct MachineKind {
 
   // In words, what must be equal for a restore. Another version may try, as QEMU reads older state.
   std::string requirements() const;
+  std::string differences_from(const MachineKind& host) const;  // empty if the requirements are equal
 };
 
 // A machine at one instant. Without memory and devices, it is a disk to boot from.

@@ -76,12 +76,12 @@ TEST(Records, VersionOneReadsAndWritesAsItDid) {
   const std::string shape = R"("shape":{"cpus":2,"disk_mib":64,"memory_mib":256})";
   const std::string defaults = R"("defaults":{"environment":{"A":"b"},"folder":"/w","user":"u"})";
   const std::string sandbox =
-      R"({"address":257,"head_is_template":true,"info":{"access_token":"a","crashes":1,)" + defaults +
+      R"({"address":257,"info":{"access_token":"a","crashes":1,)" + defaults +
       R"(,"ends_at":2000,"id":"i1","options":{"auto_resume":true,"environment":{"C":"d"},"metadata":{"e":"f"},)"
       R"("on_timeout":"pause_without_memory","outbound":false,"pause_when_idle":3,"proxy_host_mask":"m",)"
       R"("public_traffic":false,"secure":false,"snapshot_every":4,"template_name":"n"},)" +
       shape +
-      R"(,"started_at":1000,"template_id":"t1","timeout":5,"traffic_token":"t"},"machine":"m1","phase":"dozing"})";
+      R"(,"started_at":1000,"template_id":"t1","timeout":5,"traffic_token":"t"},"machine":"m1","never_saved":true,"phase":"dozing","suspended_at":9})";
   EXPECT_EQ(encode_record(decode_sandbox(sandbox)), sandbox);
   const std::string source = R"({"automatic":true,)" + defaults +
                              R"(,"image_digest":"d","image_layer":"l","info":{"created_at":7,"id":"t1","image":"i",)"

@@ -208,7 +208,7 @@ TEST_F(Snapshots, AFrozenDiskKeepsItsContentsWhileWritesGoOn) {
   for (int step = 0; step < 30; ++step) {
     write_some();
     const ExtentMap frozen = disk.freeze();
-    const std::string then = model;
+    const std::string then = model;  // NOLINT(performance-unnecessary-copy-initialization): write_some changes it
     write_some();
     if (step % 3 == 0) continue;  // as when the host's disk is full
     history.emplace_back(store_snapshot({.disk = frozen}, store), then);

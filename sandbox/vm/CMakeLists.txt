@@ -6,7 +6,7 @@ target_link_options(tercet_sandbox_qemu_preload PRIVATE LINKER:--as-needed)
 
 tercet_sandbox_part(
   vm
-  SOURCES qemu/command_line.cpp qemu/guest_memory.cpp qemu/nbd_server.cpp qemu/qemu.cpp qemu/qemu_machine.cpp
+  SOURCES qemu/command_line.cpp qemu/guest_memory.cpp qemu/machine_folder.cpp qemu/nbd_server.cpp qemu/qemu.cpp qemu/qemu_machine.cpp
           qemu/qmp.cpp
   LIBRARIES tercet_sandbox_snapshot spdlog::spdlog)
 tercet_sandbox_embed(tercet_sandbox_vm qemu_preload_library tercet_sandbox_qemu_preload)

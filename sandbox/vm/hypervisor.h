@@ -48,6 +48,13 @@ class Machine {
   virtual std::string console() = 0;
 };
 
+// Keeps an owner of machines from ever being destroyed, which would end them. The process is about to exit.
+template <class Owner>
+void leave_running(std::unique_ptr<Owner> owner) {
+  [[maybe_unused]] static const Owner* volatile reachable = nullptr;
+  reachable = owner.release();
+}
+
 // Makes machines. Thread-safe, and outlives them.
 class Hypervisor {
  public:
@@ -60,6 +67,7 @@ class Hypervisor {
   virtual std::unique_ptr<Machine> prepare(const Shape& shape) = 0;
 
   // After a restart: takes over a machine whose last committed snapshot is `head`. Null if it no longer runs.
+  // If it throws, the machine runs on.
   virtual std::unique_ptr<Machine> adopt(const std::string& id, const Snapshot& head) = 0;
   // After a restart: ends and removes every machine that `keep` does not claim.
   virtual void sweep(const std::function<bool(const std::string& id)>& keep) = 0;

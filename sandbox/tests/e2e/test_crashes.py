@@ -1,13 +1,16 @@
 """Killed servers and VMMs, panics, full disks and damaged files."""
 
 import contextlib
+import json
 import os
 import random
 import shutil
 import signal
+import sqlite3
 import subprocess
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -66,13 +69,39 @@ def test_a_restarted_server_adopts_running_machines_and_leaves_no_orphan(start_s
     assert server.vmms() == set()
 
 
+def test_other_servers_never_end_a_running_machine(start_server, tmp_path):
+    server = start_server()
+    sandbox = server.create()
+    mark(sandbox, "kept")
+    machines = server.vmms()
+    server.kill()
+
+    subprocess.run(["cp", "-al", server.state, tmp_path / "copy"], check=True)
+    for shared in (tmp_path / "copy").glob("catalog*"):
+        shared.unlink()
+        shutil.copy(server.state / shared.name, shared)
+    shutil.rmtree(tmp_path / "copy/network")
+    start_server("--network", "user", state=tmp_path / "copy").close()
+
+    network = "user" if "network: namespaces" in server.log() else "namespaces"
+    for flag, other in ("--network", network), ("--accelerator", "kvm" if "tcg" in server.log() else "tcg"):
+        refused = server.cli("serve", "--listen", "127.0.0.1:0", "--state", server.state, flag, other)
+        assert f"sandboxes still run with {flag}" in refused.stderr
+    server.start()
+    assert server.vmms() == machines
+    assert marks(sandbox) == ["kept"] * 2
+
+
 def test_a_stopped_server_leaves_no_process_and_the_next_goes_on(start_server):
     server = start_server("--spare-machines", 1)
     sandbox = server.create()
     mark(sandbox, "kept")
+    end = sandbox.get_info().end_at
     assert server.stop() == 0
     assert server.vmms() == set()
+    time.sleep(1)
     server.start()
+    assert (sandbox.get_info().end_at - end).total_seconds() >= 1
     assert marks(sandbox) == ["kept"] * 2
     assert detail(server, sandbox)[1]["crashes"] == 0
 
@@ -80,9 +109,9 @@ def test_a_stopped_server_leaves_no_process_and_the_next_goes_on(start_server):
 @pytest.mark.parametrize("with_server", [False, True], ids=["vmm", "vmm and server"])
 def test_a_crashed_sandbox_goes_back_to_its_last_snapshot_or_is_gone(start_server, with_server):
     server = start_server()
-    saved, unsaved = server.create(), server.create()
+    saved = server.create()
     mark(saved, "saved")
-    saved.create_snapshot()
+    unsaved = server.create(saved.create_snapshot().snapshot_id)
     mark(saved, "lost")
     if with_server:
         server.kill()
@@ -92,6 +121,7 @@ def test_a_crashed_sandbox_goes_back_to_its_last_snapshot_or_is_gone(start_serve
     eventually(lambda: detail(server, saved)[1]["crashes"] == 1)
     assert marks(saved) == ["saved"] * 2
     eventually(lambda: detail(server, unsaved)[0] == 404)
+    assert "crashed before its first snapshot" in detail(server, unsaved)[1]["message"]
     assert len(server.vmms()) == 1
 
 
@@ -175,6 +205,24 @@ def test_what_was_acknowledged_survives_a_kill_at_any_moment(start_server):
         restored.kill()
 
 
+def test_a_server_killed_while_the_guest_stands_still_leaves_it_whole(start_server):
+    server = start_server()
+    sandbox = server.create()
+    (vmm,) = server.vmms()
+    mark(sandbox, "kept")
+    output(sandbox, "head -c 150M /dev/zero >/dev/shm/ballast")
+    with ThreadPoolExecutor() as pool:
+        cut_short = pool.submit(server.request, "POST", f"/sandboxes/{sandbox.sandbox_id}/snapshots", {})
+        while "pipe_write" not in Path(f"/proc/{vmm}/wchan").read_text():
+            assert not cut_short.done()
+        server.kill()
+        assert cut_short.exception()
+    server.start()
+    mark(sandbox, "later")
+    restored = server.create(sandbox.create_snapshot().snapshot_id)
+    assert marks(restored) == marks(sandbox) == ["later"] * 2
+
+
 @needs_root
 def test_a_full_disk_refuses_and_loses_nothing(start_server, state_with_base, tmp_path):
     volume = tmp_path / "volume"
@@ -195,10 +243,11 @@ def exercise_a_full_disk(server, filler):
     mark(paused, "paused")
     paused.pause()
     mark(running, "running")
+    output(running, "head -c 30M /dev/zero >/dev/shm/ballast")  # more than the room that the server keeps in hand
     subprocess.run(["dd", "if=/dev/zero", f"of={filler}", "bs=1M"], check=False, capture_output=True)
 
     for refused in running.pause, running.create_snapshot, running.fork:
-        with pytest.raises(SandboxException, match="No space left"):
+        with pytest.raises(SandboxException, match="server's disk is full"):
             refused()
     assert running.files.read("/dev/shm/mark") == "running\n"
     assert spare.kill()
@@ -229,6 +278,28 @@ def test_a_damaged_layer_is_named_and_harms_only_its_sandbox(start_server):
     assert output(server.create(), "echo fine") == "fine"
     layer.write_bytes(intact)
     assert output(sandbox.connect(), "echo back") == "back"
+
+
+def test_a_damaged_template_is_built_again_under_its_id(start_server):
+    server = start_server()
+    (template,) = server.request("GET", "/templates")[1]
+    server.stop()
+    with contextlib.closing(sqlite3.connect(server.state / "catalog.sqlite")) as catalog:
+        manifest = json.loads(catalog.execute("SELECT manifest FROM snapshots").fetchone()[0])
+    (server.state / "layers" / manifest["layers"][manifest["memory"][2]]).unlink()
+    server.start()
+    for _ in range(2):
+        assert output(server.create(template["templateID"]), "echo fine") == "fine"
+
+
+def test_an_emptied_catalog_is_refused_and_no_layer_is_collected(start_server):
+    server = start_server()
+    server.stop()
+    layers = set((server.state / "layers").iterdir())
+    (server.state / "catalog.sqlite").write_bytes(b"")
+    refused = server.cli("serve", "--listen", "127.0.0.1:0", "--state", server.state)
+    assert "is empty, but layers are stored" in refused.stderr
+    assert set((server.state / "layers").iterdir()) == layers
 
 
 def test_a_second_server_on_a_folder_is_refused(server):

@@ -182,6 +182,16 @@ for line in sys.stdin:
     assert ask(sandbox, "sum") == expected
 
 
+def test_a_name_starts_sandboxes_while_it_moves(server, sandbox):
+    name = sandbox.create_snapshot(name="moving").snapshot_id
+    with ThreadPoolExecutor(2) as pool:
+        starts = [pool.submit(lambda: server.create(name).kill()) for _ in range(10)]
+        while not all(start.done() for start in starts):
+            sandbox.create_snapshot(name="moving")
+    assert all(start.result() for start in starts)
+    assert Sandbox.delete_snapshot(name, **server.options)
+
+
 def test_a_timeout_kills(server):
     sandbox = server.create(timeout=1)
     eventually(lambda: server.request("GET", f"/sandboxes/{sandbox.sandbox_id}")[0] == 404)

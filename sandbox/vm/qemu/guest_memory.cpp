@@ -20,7 +20,7 @@ namespace {
 
 // Each run costs a mapping now and at every restore, so beyond this many, the narrowest clean gaps are saved too.
 constexpr std::size_t kMostRuns = 512;
-constexpr std::size_t kCopyBytes = 256 * 1024;  // stays in the processor's cache between reading and writing
+constexpr std::size_t kCopyBytes = 64 * kPageBytes;  // stays in the processor's cache between reading and writing
 
 bool is_anonymous(std::uint64_t pagemap_entry) {
   constexpr std::uint64_t kPresentOrSwapped = std::uint64_t{3} << 62;

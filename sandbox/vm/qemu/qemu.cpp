@@ -1,7 +1,6 @@
 #include "vm/qemu/qemu.h"
 
 #include <fcntl.h>
-#include <spdlog/spdlog.h>
 #include <unistd.h>
 
 #include <sstream>
@@ -55,7 +54,7 @@ class Qemu final : public Hypervisor {
       reason_ = obstacle.empty() ? "a trial boot on KVM worked" : obstacle;
     } else if (options.accelerator == "kvm" || options.accelerator == "tcg") {
       use(options.accelerator);
-      reason_ = "it was asked for";
+      reason_ = "it was asked for, or machines that still run have it";
     } else {
       throw Error(Fault::invalid, "the accelerator must be auto, kvm or tcg, not \"" + options.accelerator + '"');
     }
@@ -73,17 +72,24 @@ class Qemu final : public Hypervisor {
   }
 
   std::unique_ptr<Machine> adopt(const std::string& id, const Snapshot& head) override {
+    std::optional<Occupant> occupant = occupant_of(host_.machines / id);
+    if (!occupant) return nullptr;
+    const int network_slot = occupant->network_slot;
+    auto machine = std::make_unique<QemuMachine>(host_, id, std::move(*occupant));
     try {
-      return std::make_unique<QemuMachine>(host_, id, head);
-    } catch (const Error& error) {
-      if (error.fault() != Fault::not_found) spdlog::warn("cannot take over machine {}: {}", id, error.what());
-      return nullptr;
+      return machine->take_over(network_slot, head) ? std::move(machine) : nullptr;
+    } catch (const Error&) {
+      leave_running(std::move(machine));
+      throw;
     }
   }
 
   void sweep(const std::function<bool(const std::string&)>& keep) override {
-    for (const auto& folder : std::filesystem::directory_iterator(host_.machines))
-      if (!keep(folder.path().filename())) MachineFolder(folder.path()).occupant();  // both end with their objects
+    for (const auto& entry : std::filesystem::directory_iterator(host_.machines)) {
+      if (keep(entry.path().filename())) continue;
+      const MachineFolder folder(entry.path());
+      if (auto occupant = occupant_of(folder.path())) occupant->process.kill();
+    }
   }
 
  private:
@@ -130,6 +136,17 @@ class Qemu final : public Hypervisor {
 };
 
 }  // namespace
+
+std::optional<MachineKind> kind_still_running(const std::filesystem::path& machines) {
+  if (!std::filesystem::exists(machines)) return std::nullopt;
+  for (const auto& entry : std::filesystem::directory_iterator(machines)) {
+    if (auto occupant = occupant_of(entry.path())) {
+      occupant->process.release();
+      return occupant->kind;
+    }
+  }
+  return std::nullopt;
+}
 
 std::unique_ptr<Hypervisor> open_qemu(const QemuOptions& options, Network& network, LayerStore& store) {
   return std::make_unique<Qemu>(options, network, store);

@@ -16,6 +16,9 @@ struct QemuOptions {
   std::function<GuestSystem()> guest_system;
 };
 
+// Of the machines that a killed server has left in the folder.
+std::optional<MachineKind> kind_still_running(const std::filesystem::path& machines);
+
 std::unique_ptr<Hypervisor> open_qemu(const QemuOptions& options, Network& network, LayerStore& store);
 
 }  // namespace tercet::sandbox

@@ -34,6 +34,7 @@ std::vector<std::pair<int, std::uint64_t>> vmm_limits(const Shape& shape, bool h
 }
 
 std::string drain_device_state(int pipe) {
+  fcntl(pipe, F_SETPIPE_SZ, 64 * kPageBytes);  // so that the rest comes at once
   std::string state;
   const Deadline deadline = Qmp::deadline();
   for (;;) {
@@ -48,28 +49,11 @@ std::string drain_device_state(int pipe) {
 
 }  // namespace
 
-MachineFolder::~MachineFolder() {
-  std::error_code ignored;
-  std::filesystem::remove_all(path_, ignored);
-}
-
-void MachineFolder::record(const Process& process, int network_slot) const {
-  write_all(open_file(path_ / "process", O_WRONLY | O_CREAT).get(),
-            std::to_string(network_slot) + "\n" + process.identity());
-}
-
-std::optional<MachineFolder::Occupant> MachineFolder::occupant() const {
-  if (!std::filesystem::exists(path_ / "process")) return std::nullopt;
-  const std::string record = read_file(path_ / "process");
-  std::optional<Process> process = Process::adopt(record.substr(record.find('\n') + 1));
-  if (!process) return std::nullopt;
-  return Occupant{std::move(*process), std::stoi(record)};
-}
-
 QemuMachine::QemuMachine(const QemuHost& host, const Shape& shape, Start start, const GuestSystem* system,
                          const Snapshot* disk)
     : host_(host),
       id_(to_hex(random_bytes(8))),
+      kind_(host.kind),
       shape_(shape),
       folder_(host.machines / id_),
       slot_(host.network.acquire()) {
@@ -79,17 +63,22 @@ QemuMachine::QemuMachine(const QemuHost& host, const Shape& shape, Start start, 
   launch(start, system);
 }
 
-QemuMachine::QemuMachine(const QemuHost& host, std::string id, const Snapshot& head)
-    : host_(host), id_(std::move(id)), shape_(head.shape), folder_(host.machines / id_) {
-  auto occupant = folder_.occupant();
-  if (!occupant) throw Error(Fault::not_found, "its VMM has ended");
-  process_ = std::move(occupant->process);
-  slot_ = host.network.adopt(occupant->network_slot, process_.pid());
+QemuMachine::QemuMachine(const QemuHost& host, std::string id, Occupant occupant)
+    : host_(host),
+      id_(std::move(id)),
+      kind_(std::move(occupant.kind)),
+      folder_(host.machines / id_),
+      process_(std::move(occupant.process)) {}
+
+bool QemuMachine::take_over(int network_slot, const Snapshot& head) try {
+  shape_ = head.shape;
+  slot_ = host_.network.adopt(network_slot, process_.pid());
   disk_ = std::make_shared<Disk>(folder_.path(), head.disk_bytes, head.disk);
   disk_server_ = std::make_unique<NbdServer>(folder_ / "disk", disk_);
   struct stat owner{};
   checked(stat((folder_ / "devices").c_str(), &owner), "examine a machine's folder");
-  checked(chown((folder_ / "disk").c_str(), owner.st_uid, owner.st_gid), "hand the disk to its VMM");
+  if (owner.st_uid != geteuid()) account_ = owner.st_uid;
+  hand_to_vmm(folder_ / "disk");
 
   // The last server may have died as it began a capture, and then QEMU waits for somewhere to save its devices.
   const Fd sink = open_file(folder_ / "devices", O_RDONLY | O_NONBLOCK);
@@ -97,11 +86,17 @@ QemuMachine::QemuMachine(const QemuHost& host, std::string id, const Snapshot& h
   take_control(connect_to(folder_ / "qmp"), connect_to(folder_ / "mapper", SOCK_SEQPACKET));
   memory_->adopt(head.memory);
   qmp_->execute("cont");
+  return true;
+} catch (const std::exception& error) {
+  if (process_.wait(Clock::now() + std::chrono::seconds(1))) return false;
+  throw Error(Fault::unavailable, "cannot take over the VMM with process id " + std::to_string(process_.pid()) + ": " +
+                                      error.what() +
+                                      ". It runs on. If you end it, its sandbox goes back to its last snapshot");
 }
 
 void QemuMachine::launch(Start start, const GuestSystem* system) {
   Launch vmm{.program = host_.program,
-             .arguments = qemu_arguments(host_.kind, shape_, start),
+             .arguments = qemu_arguments(kind_, shape_, start),
              .environment = {"MALLOC_ARENA_MAX=1", "LD_PRELOAD=/proc/self/fd/" + std::to_string(kPreloadFd)},
              .folder = folder_.path(),
              .network_namespace = slot_->plug().network_namespace,
@@ -109,14 +104,13 @@ void QemuMachine::launch(Start start, const GuestSystem* system) {
              .detached = true};
   vmm.arguments.insert(vmm.arguments.begin(), {host_.program.string(), "-name", "tercet-" + id_});
 
-  checked(mkfifo((folder_ / "devices").c_str(), 0600), "create a pipe for the device state");
   if (geteuid() == 0) {
-    const uid_t account = kFirstVmmAccount + slot_->number();
-    vmm.account = {account, account};
+    account_ = kFirstVmmAccount + slot_->number();
+    vmm.account = {*account_, *account_};
     checked(chmod(folder_.path().c_str(), 0711), "open a machine's folder to its VMM");
-    for (const char* name : {"devices", "disk"})
-      checked(chown((folder_ / name).c_str(), account, account), "hand a file to the VMM's own account");
   }
+  hand_to_vmm(folder_ / "disk");
+  renew_device_pipe();
 
   const Fd nothing = open_file("/dev/null", O_RDWR);
   vmm.descriptors.assign(kVmmDescriptorCount, nothing.get());
@@ -132,7 +126,7 @@ void QemuMachine::launch(Start start, const GuestSystem* system) {
   give(kMapperFd, listen_at(folder_ / "mapper", SOCK_SEQPACKET));
   give(kQmpFd, listen_at(folder_ / "qmp"));
   give(kAgentFd, listen_at(folder_ / "agent"));
-  if (host_.kind.accelerator == "kvm") give(kKvmFd, open_file("/dev/kvm", O_RDWR));
+  if (kind_.accelerator == "kvm") give(kKvmFd, open_file("/dev/kvm", O_RDWR));
   if (system != nullptr) {  // copies, which the VMM's account may open whatever the cache's permissions
     give(kKernelFd, memory_file("kernel", read_file(system->kernel)));
     give(kInitramfsFd, memory_file("initramfs", read_file(system->initramfs)));
@@ -153,7 +147,7 @@ void QemuMachine::launch(Start start, const GuestSystem* system) {
   process_ = spawn(vmm);
   given.clear();
   try {
-    folder_.record(process_, slot_->number());
+    folder_.record(process_, slot_->number(), kind_);
     take_control(std::move(qmp), std::move(mapper));
     // The dynamic linker only warns about a library that it cannot preload, and the guest would be unguarded.
     if (last_words().find("cannot be preloaded") != std::string::npos)
@@ -188,9 +182,8 @@ std::string QemuMachine::last_words() const {
 Fd QemuMachine::connect_agent() { return agent_ ? std::move(agent_) : connect_to(folder_ / "agent"); }
 
 void QemuMachine::restore(const Snapshot& snapshot) {
-  if (snapshot.kind.requirements() != host_.kind.requirements())
-    throw Error(Fault::conflict, "this snapshot needs " + snapshot.kind.requirements() + ", and this server has " +
-                                     host_.kind.requirements());
+  if (const std::string differences = snapshot.kind.differences_from(kind_); !differences.empty())
+    throw Error(Fault::conflict, "this server cannot restore the snapshot: " + differences);
   shape_ = snapshot.shape;
   disk_ = std::make_shared<Disk>(folder_.path(), snapshot.disk_bytes, snapshot.disk);
   disk_server_->insert(disk_);
@@ -204,15 +197,29 @@ void QemuMachine::restore(const Snapshot& snapshot) {
     qmp_->execute("migrate-incoming", {{"uri", "fd:" + std::to_string(kIncomingFd)}});
     qmp_->await_event("RESUME");
   } catch (const Error& error) {
-    throw Error(error.fault(), "QEMU " + host_.kind.version + " cannot restore what QEMU " + snapshot.kind.version +
+    throw Error(error.fault(), "QEMU " + kind_.version + " cannot restore what QEMU " + snapshot.kind.version +
                                    " saved: " + error.what() + last_words());
   }
+}
+
+// When a save is cut short, QEMU leaves its end open, and the bytes in it would pass for the next save's.
+void QemuMachine::renew_device_pipe() const {
+  const std::filesystem::path fresh = folder_ / "devices.new";
+  unlink(fresh.c_str());
+  checked(mkfifo(fresh.c_str(), 0600), "create a pipe for the device state");
+  hand_to_vmm(fresh);
+  checked(rename(fresh.c_str(), (folder_ / "devices").c_str()), "replace the pipe for the device state");
+}
+
+void QemuMachine::hand_to_vmm(const std::filesystem::path& file) const {
+  if (account_) checked(chown(file.c_str(), *account_, *account_), "hand a file to the VMM's own account");
 }
 
 // QEMU is asked to save its devices to a pipe that is too small for them. It stops the guest, finishes disk requests,
 // and blocks with its main lock held, so that no device can touch memory, until the pipe is drained or closed. Then it
 // restarts the guest. Unlike with `stop` and `cont`, it does so even if we have been killed.
 Fd QemuMachine::freeze_in_device_save() {
+  renew_device_pipe();
   Fd pipe = open_file(folder_ / "devices", O_RDONLY | O_NONBLOCK);
   checked(fcntl(pipe.get(), F_SETPIPE_SZ, kPageBytes), "shrink a pipe");
   qmp_->send("xen-save-devices-state", {{"filename", "devices"}, {"live", false}});
@@ -227,9 +234,7 @@ Fd QemuMachine::freeze_in_device_save() {
   throw Error(Fault::unavailable, "QEMU did not stop the guest in time");
 }
 
-Snapshot QemuMachine::empty_snapshot() const {
-  return {.kind = host_.kind, .shape = shape_, .disk_bytes = disk_->size()};
-}
+Snapshot QemuMachine::empty_snapshot() const { return {.kind = kind_, .shape = shape_, .disk_bytes = disk_->size()}; }
 
 Capture QemuMachine::capture(After after) {
   const std::shared_ptr<Layer> draft = host_.drafts.take();
@@ -243,7 +248,7 @@ Capture QemuMachine::capture(After after) {
     result.snapshot.memory = memory_->save(draft);
     result.snapshot.disk = disk_->freeze();
   } catch (const std::exception&) {
-    failure = std::current_exception();  // QEMU must finish first, or the next capture would find its bytes in the pipe
+    failure = std::current_exception();  // QEMU finishes first, so that the guest runs when we return
   }
   std::string devices;
   try {
@@ -284,7 +289,12 @@ std::optional<std::string> QemuMachine::ending() {
       process_.kill();
       return "its kernel panicked or shut down";
     }
-    if (qmp_->take_event("BLOCK_IO_ERROR") && !retry_disk_at_) retry_disk_at_ = Clock::now() + std::chrono::seconds(1);
+    if (qmp_->take_event("BLOCK_IO_ERROR") && !retry_disk_at_) {
+      retry_disk_at_ = Clock::now() + std::chrono::seconds(1);
+      if (std::exchange(next_disk_warning_, Clock::now() + std::chrono::minutes(1)) < Clock::now())
+        spdlog::warn("machine {} cannot use its disk; if {} is full, its guest waits for room", id_,
+                     host_.machines.string());
+    }
     if (retry_disk_at_ && Clock::now() > *retry_disk_at_) {
       retry_disk_at_.reset();
       qmp_->send("cont", nlohmann::json::object());

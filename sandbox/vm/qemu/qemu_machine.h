@@ -10,6 +10,7 @@
 #include "vm/hypervisor.h"
 #include "vm/qemu/command_line.h"
 #include "vm/qemu/guest_memory.h"
+#include "vm/qemu/machine_folder.h"
 #include "vm/qemu/nbd_server.h"
 #include "vm/qemu/qmp.h"
 
@@ -25,34 +26,14 @@ struct QemuHost {
   mutable WarmDrafts drafts;
 };
 
-// A machine's folder, removed with the object.
-class MachineFolder {
- public:
-  explicit MachineFolder(std::filesystem::path path) : path_(std::move(path)) {}
-  MachineFolder(const MachineFolder&) = delete;
-  MachineFolder& operator=(const MachineFolder&) = delete;
-  ~MachineFolder();
-
-  const std::filesystem::path& path() const { return path_; }
-  std::filesystem::path operator/(const char* name) const { return path_ / name; }
-
-  struct Occupant {
-    Process process;
-    int network_slot = 0;
-  };
-  void record(const Process& process, int network_slot) const;
-  std::optional<Occupant> occupant() const;  // if it still runs
-
- private:
-  std::filesystem::path path_;
-};
-
 class QemuMachine final : public Machine {
  public:
   // Starts QEMU. To boot, it needs `system`, and `disk` unless this is a trial.
   QemuMachine(const QemuHost& host, const Shape& shape, Start start, const GuestSystem* system, const Snapshot* disk);
-  // Takes over a running QEMU; Fault::not_found if there is none.
-  QemuMachine(const QemuHost& host, std::string id, const Snapshot& head);
+  // Owns a QEMU that another server started. take_over() makes it usable.
+  QemuMachine(const QemuHost& host, std::string id, Occupant occupant);
+  // False if QEMU has ended meanwhile.
+  bool take_over(int network_slot, const Snapshot& head);
 
   const std::string& id() const override { return id_; }
   NetworkSlot& network() override { return *slot_; }
@@ -69,13 +50,17 @@ class QemuMachine final : public Machine {
  private:
   void launch(Start start, const GuestSystem* system);
   void take_control(Fd qmp, Fd mapper);
+  void hand_to_vmm(const std::filesystem::path& file) const;
+  void renew_device_pipe() const;
   Fd freeze_in_device_save();
   Snapshot empty_snapshot() const;
   std::string last_words() const;
 
   const QemuHost& host_;
   std::string id_;
+  MachineKind kind_;
   Shape shape_;
+  std::optional<uid_t> account_;
   // Destroyed from the bottom: the process ends before it loses its disk, its slot and its folder.
   MachineFolder folder_;
   std::unique_ptr<NetworkSlot> slot_;
@@ -90,6 +75,7 @@ class QemuMachine final : public Machine {
 
   std::string console_;
   std::optional<Deadline> retry_disk_at_;
+  Deadline next_disk_warning_;
 };
 
 }  // namespace tercet::sandbox
