@@ -16,7 +16,8 @@ namespace {
 
 constexpr std::uint32_t kLayerVersion = 1;
 constexpr std::uint32_t kBlockBytes = 65536;
-constexpr std::uint64_t kBlocksPerTask = 32;
+constexpr std::uint64_t kStripeBytes = std::uint64_t{32} * kBlockBytes;  // one thread's share of hashing
+constexpr std::uint64_t kMostStripesAhead = 16;
 
 struct Footer {
   std::uint64_t size = 0;
@@ -77,17 +78,30 @@ std::shared_ptr<const Seal> Layer::read_seal(int file, const std::string& name) 
   return std::make_shared<const Seal>(std::move(seal));
 }
 
+std::string Layer::checksums_of_stripe(std::uint64_t stripe, std::uint64_t size) const {
+  const std::uint64_t start = stripe * kStripeBytes;
+  sync_file_range(writer_.get(), static_cast<off_t>(start), kStripeBytes, SYNC_FILE_RANGE_WRITE);  // while we hash
+  std::string checksums;
+  for (std::uint64_t block = start / kBlockBytes; block < blocks_in(std::min(size, start + kStripeBytes)); ++block)
+    checksums += block_checksum(fd(), size, block);
+  return checksums;
+}
+
+void Layer::seal_ahead() {
+  for (std::uint64_t stripe = stripes_ahead_.size(); stripe < std::min(size_ / kStripeBytes, kMostStripesAhead);
+       ++stripe)
+    stripes_ahead_.push_back(std::async(std::launch::async, &Layer::checksums_of_stripe, this, stripe, size_).share());
+}
+
 std::shared_ptr<const Seal> Layer::write_seal() {
+  std::vector<std::string> rest((size_ + kStripeBytes - 1) / kStripeBytes - stripes_ahead_.size());
+  for_each_in_parallel(rest.size(),
+                       [&](std::size_t i) { rest[i] = checksums_of_stripe(stripes_ahead_.size() + i, size_); });
   Seal seal{.size = size_, .verified = std::vector<std::atomic<bool>>(blocks_in(size_))};
-  sync_file_range(writer_.get(), 0, 0, SYNC_FILE_RANGE_WRITE);  // the disk works while we hash
-  const std::uint64_t blocks = seal.verified.size();
-  seal.checksums.resize(blocks * kDigestBytes);
-  for_each_in_parallel((blocks + kBlocksPerTask - 1) / kBlocksPerTask, [&](std::size_t task) {
-    for (std::uint64_t block = task * kBlocksPerTask; block < std::min(blocks, (task + 1) * kBlocksPerTask); ++block) {
-      block_checksum(fd(), size_, block).copy(&seal.checksums[block * kDigestBytes], kDigestBytes);
-      seal.verified[block] = true;
-    }
-  });
+  for (const auto& stripe : stripes_ahead_) seal.checksums += stripe.get();
+  for (const std::string& stripe : rest) seal.checksums += stripe;
+  std::ranges::for_each(seal.verified, [](std::atomic<bool>& block) { block = true; });
+
   const std::string trailer = trailer_of(seal);
   seal.name = sha256_hex(trailer);
   write_at(writer_.get(), trailer, size_);

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstdint>
 #include <filesystem>
+#include <future>
 #include <memory>
 #include <span>
 #include <string>
@@ -46,6 +47,8 @@ class Layer {
   void read(std::span<char> into, std::uint64_t offset) const;
 
   void reserve(std::uint64_t bytes);  // on the disk and in the page cache; sealing gives back what is unused
+  // For a draft that is only appended to: hashes and writes out what it has so far on other threads, ahead of sealing.
+  void seal_ahead();
   void write(std::string_view bytes, std::uint64_t offset);
   std::uint64_t append(std::string_view bytes);  // returns where
   void take_back(std::uint64_t appended) { size_ -= appended; }
@@ -53,6 +56,7 @@ class Layer {
 
  private:
   friend class LayerStore;
+  std::string checksums_of_stripe(std::uint64_t stripe, std::uint64_t size) const;
   std::shared_ptr<const Seal> write_seal();
 
   std::filesystem::path draft_;
@@ -61,6 +65,7 @@ class Layer {
   std::uint64_t size_;
   const bool written_here_;
   std::shared_ptr<const Seal> seal_;
+  std::vector<std::shared_future<std::string>> stripes_ahead_;  // last, so that its threads end first
 };
 
 }  // namespace tercet::sandbox

@@ -151,6 +151,20 @@ TEST_F(Snapshots, TheLayerFormatIsVersionOne) {
   EXPECT_EQ(read_file(folder.path / "layers" / name), "hello" + trailer);
 }
 
+TEST_F(Snapshots, SealingAheadGivesTheSameLayer) {
+  const std::string piece = noise(700'001);
+  const auto ahead = store.draft();
+  std::string whole;
+  for (int i = 0; i < 10; ++i) {
+    whole += std::to_string(i) + piece;
+    ahead->append(std::to_string(i) + piece);
+    ahead->seal_ahead();
+  }
+  store.seal(ahead);
+  EXPECT_NO_THROW(LayerStore(folder.path).open(ahead->name())->verify(0, whole.size()));
+  EXPECT_EQ(ahead->name(), stored_layer(whole));
+}
+
 TEST_F(Snapshots, AnyFlippedBitOfALayerIsReported) {
   const std::string bytes = noise(150'000);
   const std::string name = stored_layer(bytes);

@@ -124,6 +124,7 @@ ExtentMap GuestMemory::save(const std::shared_ptr<Layer>& draft) {
     if (checked(copied, "read the guest's memory") != static_cast<ssize_t>(gathered))
       throw Error(Fault::unavailable, "part of the guest's memory cannot be read");
     draft->append({buffer.data(), gathered});
+    draft->seal_ahead();
     pieces.clear();
     gathered = 0;
   };
