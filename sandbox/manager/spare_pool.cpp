@@ -7,7 +7,7 @@
 namespace tercet::sandbox {
 namespace {
 
-constexpr std::chrono::milliseconds kQuietAfterRestore{30};  // a restored guest's first request comes at once
+constexpr std::chrono::milliseconds kQuietAfterRestore{100};  // a restored guest's first request comes at once
 constexpr std::chrono::seconds kQuietAfterFailure{10};
 
 // A VMM does not depend on its disk's size.

@@ -84,6 +84,24 @@ std::vector<Extent> ExtentMap::slice(Range range) const {
   return found;
 }
 
+std::vector<Extent> ExtentMap::extents_not_in(const ExtentMap& other) const {
+  std::vector<Extent> absent;
+  auto theirs = other.by_start_.begin();
+  for (const auto& [start, ours] : by_start_) {
+    while (theirs != other.by_start_.end() && theirs->second.end() < ours.end()) ++theirs;
+    if (theirs == other.by_start_.end() || theirs->first > start || theirs->second.layer != ours.layer ||
+        theirs->second.offset + (start - theirs->first) != ours.offset)
+      absent.push_back(ours);
+  }
+  return absent;
+}
+
+std::set<std::shared_ptr<Layer>> ExtentMap::layers() const {
+  std::set<std::shared_ptr<Layer>> found;
+  for (const auto& [start, extent] : by_start_) found.insert(extent.layer);
+  return found;
+}
+
 void ExtentMap::read(std::span<char> into, std::uint64_t start) const {
   read_extents(slice({start, into.size()}), into, start);
 }

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <set>
 #include <span>
 #include <vector>
 
@@ -37,6 +38,8 @@ class ExtentMap {
 
   std::vector<Extent> slice(Range range) const;  // in order, and cut to the range
   std::vector<Extent> extents() const { return slice({0, UINT64_MAX}); }
+  std::vector<Extent> extents_not_in(const ExtentMap& other) const;
+  std::set<std::shared_ptr<Layer>> layers() const;
   std::size_t size() const { return by_start_.size(); }
   void read(std::span<char> into, std::uint64_t start) const;
 

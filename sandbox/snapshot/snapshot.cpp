@@ -1,5 +1,6 @@
 #include "snapshot/snapshot.h"
 
+#include <map>
 #include <nlohmann/json.hpp>
 
 #include "os/error.h"
@@ -12,22 +13,23 @@ namespace {
 using nlohmann::json;
 
 constexpr int kManifestVersion = 1;
-// A restore maps each extent of memory, so their number is what keeps it quick. The disk's are only looked up.
-constexpr ChainLimits kMemoryLimits{.layers = 32, .extents = 1024, .waste = 64 * kMiB};
-constexpr ChainLimits kDiskLimits{.layers = 32, .extents = 8192, .waste = 64 * kMiB};
+// A restore maps each extent of memory, so their number is what keeps it quick. A tighter limit has the guest's own
+// fragmentation rewritten at every snapshot.
+constexpr ChainLimits kChainLimits{.layers = 32, .extents = 8192, .waste = 64 * kMiB};
 
-void compact(ExtentMap& map, const ChainLimits& limits, const LayerStore& store) {
-  const std::vector<Range> ranges = plan_compaction(map, limits);
+void compact(ExtentMap& map, const LayerStore& store) {
+  const std::vector<Range> ranges = plan_compaction(map, kChainLimits);
   if (!ranges.empty()) rewrite(map, ranges, store.draft());
 }
 
 // Four numbers for each extent: start, length, index of the layer, offset.
 std::vector<std::uint64_t> encode_extents(const ExtentMap& map, const std::set<std::string>& layers) {
+  std::map<const Layer*, std::uint64_t> indices;
+  for (const auto& layer : map.layers())
+    indices[layer.get()] = std::distance(layers.begin(), layers.find(layer->name()));
   std::vector<std::uint64_t> numbers;
-  for (const Extent& extent : map.extents()) {
-    const auto index = static_cast<std::uint64_t>(std::distance(layers.begin(), layers.find(extent.layer->name())));
-    numbers.insert(numbers.end(), {extent.start, extent.length, index, extent.offset});
-  }
+  for (const Extent& extent : map.extents())
+    numbers.insert(numbers.end(), {extent.start, extent.length, indices[extent.layer.get()], extent.offset});
   return numbers;
 }
 
@@ -59,15 +61,15 @@ std::string MachineKind::differences_from(const MachineKind& host) const {
 }
 
 StoredSnapshot store_snapshot(Snapshot snapshot, LayerStore& store) {
-  compact(snapshot.memory, kMemoryLimits, store);
-  compact(snapshot.disk, kDiskLimits, store);
+  compact(snapshot.memory, store);
+  compact(snapshot.disk, store);
 
   StoredSnapshot stored;
   for (const ExtentMap* map : {&snapshot.memory, &snapshot.devices, &snapshot.disk}) {
-    for (const Extent& extent : map->extents()) {
-      if (!extent.layer->sealed()) stored.written_bytes += extent.layer->size();
-      store.seal(extent.layer);
-      stored.layers.insert(extent.layer->name());
+    for (const std::shared_ptr<Layer>& layer : map->layers()) {
+      if (!layer->sealed()) stored.written_bytes += layer->size();
+      store.seal(layer);
+      stored.layers.insert(layer->name());
     }
   }
   store.sync();

@@ -25,12 +25,6 @@ std::string contents_of(const ExtentMap& map, std::size_t size) {
   return bytes;
 }
 
-std::set<const Layer*> layers_of(const ExtentMap& map) {
-  std::set<const Layer*> layers;
-  for (const Extent& extent : map.extents()) layers.insert(extent.layer.get());
-  return layers;
-}
-
 class Snapshots : public testing::Test {
  protected:
   std::size_t below(std::size_t limit) { return random() % limit; }
@@ -89,6 +83,19 @@ TEST_F(Snapshots, ExtentsThatContinueEachOtherAreOne) {
   EXPECT_EQ(map.extents(), (std::vector<Extent>{{{0, 30}, layer, 100}}));
 }
 
+TEST_F(Snapshots, TheExtentsThatAnotherMapLacksAreEnoughToCatchUp) {
+  std::string model(50'000, '\0');
+  ExtentMap ahead;
+  ExtentMap behind;
+  for (int step = 0; step < 100; ++step) {
+    scribble(ahead, model, 3, 2000);
+    const std::vector<Extent> lacking = ahead.extents_not_in(behind);
+    ASSERT_LE(lacking.size(), 5);  // three writes, of which two may split another
+    for (const Extent& extent : lacking) behind.assign(extent);
+    ASSERT_EQ(behind.extents(), ahead.extents());
+  }
+}
+
 TEST_F(Snapshots, ALongChainStaysWithinItsLimitsAndReadsTheSame) {
   constexpr ChainLimits kLimits{.layers = 6, .extents = 64, .waste = 20'000};
   std::string model(400'000, '\0');
@@ -97,7 +104,7 @@ TEST_F(Snapshots, ALongChainStaysWithinItsLimitsAndReadsTheSame) {
     scribble(map, model, 1 + static_cast<int>(below(step % 20 == 0 ? 100 : 6)), 3000);
     rewrite(map, plan_compaction(map, kLimits), store.draft());
     ASSERT_LE(map.size(), kLimits.extents);
-    ASSERT_LE(layers_of(map).size(), kLimits.layers);
+    ASSERT_LE(map.layers().size(), kLimits.layers);
     ASSERT_TRUE(contents_of(map, model.size()) == model) << "at step " << step;
   }
 }
@@ -114,7 +121,7 @@ TEST_F(Snapshots, CompactionLeavesALargeLiveLayerAlone) {
     rewrite(map, plan_compaction(map, {.layers = 8, .extents = 1000, .waste = 1000}), draft);
     rewritten += draft->size();
   }
-  EXPECT_TRUE(layers_of(map).contains(base.get()));
+  EXPECT_TRUE(map.layers().contains(base));
   EXPECT_GT(rewritten, 0);
   EXPECT_LT(rewritten, model.size() / 10);
 }

@@ -19,7 +19,7 @@ namespace tercet::sandbox {
 namespace {
 
 // Each run costs a mapping now and at every restore, so beyond this many, the narrowest clean gaps are saved too.
-constexpr std::size_t kMostRuns = 512;
+constexpr std::size_t kMostRuns = 2048;
 constexpr std::size_t kCopyBytes = 64 * kPageBytes;  // stays in the processor's cache between reading and writing
 
 bool is_anonymous(std::uint64_t pagemap_entry) {
@@ -80,8 +80,7 @@ void GuestMemory::map_extents(const std::vector<Extent>& extents, int brake) {
 }
 
 void GuestMemory::map(const ExtentMap& contents, int brake) {
-  std::vector<Extent> wanted = contents.extents();
-  std::erase_if(wanted, [&](const Extent& extent) { return mapped_.slice(extent) == std::vector{extent}; });
+  std::vector<Extent> wanted = contents.extents_not_in(mapped_);
   for (const Extent& extent : wanted) {
     if (extent.end() > memory_.length) throw Error(Fault::corrupt, "a snapshot has more memory than its machine");
     extent.layer->verify(extent.offset, extent.length);
