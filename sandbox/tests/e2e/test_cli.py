@@ -10,6 +10,7 @@ import select
 import signal
 import struct
 import subprocess
+import sys
 import termios
 from pathlib import Path
 
@@ -51,6 +52,12 @@ def children_of(process):
 def image_without_a_shell(tmp_path_factory):
     entries = [*busybox_entries("cat", "sleep"), entry("greeting", b"hello\n")]
     return write_layout(tmp_path_factory.mktemp("image") / "layout", [entries])
+
+
+def test_the_tercet_command_forwards_every_argument(server):
+    command = [sys.executable, "-c", "from tercet.cli import main; main()", "sandbox", "ls", "--templates", "--json"]
+    forwarded = subprocess.run(command, env={**os.environ, **server.variables}, capture_output=True, check=True)
+    assert json.loads(forwarded.stdout) == json.loads(server.cli("ls", "--templates", "--json").stdout)
 
 
 def test_run_needs_no_server_and_no_shell_and_builds_once(image_without_a_shell):
