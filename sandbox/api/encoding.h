@@ -1,12 +1,13 @@
 #pragma once
 
-#include <charconv>
 #include <chrono>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
+
+#include "os/text.h"
 
 namespace tercet::sandbox {
 
@@ -15,19 +16,10 @@ bool equal_in_any_case(std::string_view left, std::string_view right);
 std::string_view trim_space(std::string_view text);
 std::vector<std::string_view> split_text(std::string_view text, char separator);  // keeps empty pieces
 
-// Nothing unless the whole text is a decimal number that fits.
-template <class Integer>
-std::optional<Integer> parse_integer(std::string_view text) {
-  Integer value{};
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  return error == std::errc{} && end == text.data() + text.size() ? std::optional(value) : std::nullopt;
-}
-
 std::string percent_encode(std::string_view text);
 std::string percent_decode(std::string_view text);  // a % that starts no escape stands for itself
 std::vector<std::pair<std::string, std::string>> parse_query(std::string_view query);
 
-std::string base64_encode(std::string_view bytes);
 // Takes both alphabets, padded or not, as Protobuf's JSON form requires. Anything else is Fault::invalid.
 std::string base64_decode(std::string_view text);
 

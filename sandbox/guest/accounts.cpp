@@ -25,7 +25,7 @@ std::optional<AccountRow> find_row(std::string_view table, Test matches) {
     std::string_view line = take_line(table);
     const std::string_view name = take_until(line, ':');
     take_until(line, ':');
-    const auto id = to_number(take_until(line, ':'));
+    const auto id = parse_integer(take_until(line, ':'));
     if (id && matches(AccountRow{name, *id, line})) return AccountRow{name, *id, line};
   }
   return std::nullopt;
@@ -37,7 +37,7 @@ std::optional<AccountRow> find_id(std::string_view table, std::optional<std::uin
 
 std::optional<AccountRow> find_account(std::string_view table, std::string_view who) {
   if (const auto row = find_row(table, [&](const AccountRow& each) { return each.name == who; })) return row;
-  const auto id = who == "root" ? 0 : to_number(who);
+  const auto id = who == "root" ? 0 : parse_integer(who);
   if (const auto row = find_id(table, id)) return row;
   // To the kernel the highest number means "leave it as it is", which would be root.
   if (!id || *id == UINT32_MAX) return std::nullopt;
@@ -66,7 +66,7 @@ User Accounts::find(std::string_view who) const {
   if (!row) throw wire::Refusal(wire::Problem::unknown_user, "invalid username: '" + std::string(name) + "'");
 
   std::string_view rest = row->rest;
-  User user{std::string(row->name), row->id, to_number(take_until(rest, ':')).value_or(0)};
+  User user{std::string(row->name), row->id, parse_integer(take_until(rest, ':')).value_or(0)};
   take_until(rest, ':');
   user.home = take_until(rest, ':');
   if (!user.home.starts_with('/')) user.home = "/";

@@ -75,7 +75,7 @@ void Interface::set_address(std::uint32_t address) {
   }
   std::string_view prefix = kGuestNetwork;
   const std::string network(take_until(prefix, '/'));
-  add_route(inet_addr(network.c_str()), to_number<std::uint8_t>(prefix).value_or(32), 0);
+  add_route(inet_addr(network.c_str()), parse_integer<std::uint8_t>(prefix).value_or(32), 0);
   add_route(0, 0, inet_addr(kGatewayAddress));
 }
 

@@ -81,8 +81,8 @@ void create_module_devices() {
     const std::string path = join_path("/dev", take_word(line));
     if (!line.starts_with('c')) continue;
     line.remove_prefix(1);
-    const auto major = to_number(take_until(line, ':'));
-    const auto minor = to_number(line);
+    const auto major = parse_integer(take_until(line, ':'));
+    const auto minor = parse_integer(line);
     if (!major || !minor) continue;
     make_folders(path.substr(0, path.rfind('/')), {});
     mknod(path.c_str(), S_IFCHR | 0600, makedev(*major, *minor));

@@ -1,10 +1,11 @@
 #pragma once
 
 #include <algorithm>
-#include <charconv>
 #include <cstdint>
 #include <optional>
 #include <string_view>
+
+#include "os/text.h"
 
 // For the kernel's and the system's plain text tables.
 namespace tercet::sandbox::agent {
@@ -25,14 +26,6 @@ inline std::string_view take_line(std::string_view& text) {
 inline std::string_view take_word(std::string_view& text) {
   text.remove_prefix(std::min(text.size(), text.find_first_not_of(' ')));
   return take_until(text, ' ');
-}
-
-template <class Number = std::uint32_t>
-std::optional<Number> to_number(std::string_view text) {
-  Number number = 0;
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
-  if (error != std::errc() || end != text.end()) return std::nullopt;
-  return number;
 }
 
 }  // namespace tercet::sandbox::agent

@@ -9,7 +9,9 @@ namespace tercet::sandbox::agent {
 
 wire::Usage measure_usage() {
   wire::Usage usage;
-  const auto take_count = [](std::string_view& text) { return to_number<std::uint64_t>(take_word(text)).value_or(0); };
+  const auto take_count = [](std::string_view& text) {
+    return parse_integer<std::uint64_t>(take_word(text)).value_or(0);
+  };
 
   // "cpu", then user, nice, system, idle, iowait, irq, softirq and steal.
   const std::string times = read_file("/proc/stat");

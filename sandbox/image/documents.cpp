@@ -1,13 +1,12 @@
 #include "image/documents.h"
 
-#include <openssl/evp.h>
-
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "image/reference.h"
 #include "image/text.h"
 #include "os/error.h"
+#include "os/text.h"
 
 namespace tercet::sandbox {
 namespace {
@@ -101,13 +100,6 @@ bool is_login_for(std::string_view server, const std::string& host) {
   if (const std::size_t scheme = server.find("://"); scheme != std::string_view::npos) server.remove_prefix(scheme + 3);
   server = server.substr(0, server.find('/'));
   return server == host || (is_default && server.starts_with("index.") && (host.empty() || server == "index." + host));
-}
-
-std::string in_base64(const std::string& bytes) {
-  std::string text(4 * ((bytes.size() + 2) / 3) + 1, '\0');
-  text.resize(EVP_EncodeBlock(reinterpret_cast<unsigned char*>(text.data()),
-                              reinterpret_cast<const unsigned char*>(bytes.data()), static_cast<int>(bytes.size())));
-  return text;
 }
 
 }  // namespace
@@ -205,7 +197,7 @@ std::string write_login(const std::string& server, std::string_view helper_answe
   Json document;
   Json& login = document["auths"][server];
   const bool is_token = user == "<token>";
-  login["auth"] = in_base64(user + ":" + (is_token ? "" : secret));
+  login["auth"] = base64_encode(user + ":" + (is_token ? "" : secret));
   if (is_token) login["identitytoken"] = secret;
   return document.dump();
 }
