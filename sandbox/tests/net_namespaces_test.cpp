@@ -47,8 +47,11 @@ struct Survivor {
 
 class NetSlots : public NetworkWorld {
  protected:
+  // A killed server's links go in their own time, which spoils a reading that has listed them already.
   std::string host_state() const {
-    return host_.output_of("nft list ruleset; ls /proc/sys/net/ipv4/conf; grep . /proc/sys/net/ipv4/conf/*/forwarding");
+    return host_.output_of(
+        "look() { nft list ruleset; ls /proc/sys/net/ipv4/conf; grep . /proc/sys/net/ipv4/conf/*/forwarding; }; "
+        "state=$(look) || state=$(look) || state=$(look) && echo \"$state\"");
   }
 
   // Starts a server with one running and one spare slot in a child process, which is then killed.
