@@ -48,7 +48,7 @@ endfunction()
 
 # For programs and libraries that run inside a guest or a VMM: stripped, and never with the sanitizers' runtime.
 function(tercet_sandbox_foreign target)
-  target_include_directories(${target} PRIVATE "${TERCET_SANDBOX_ROOT}")
+  target_include_directories(${target} PRIVATE "${TERCET_SANDBOX_ROOT}" "${PROJECT_SOURCE_DIR}")
   tercet_enable_warnings(${target})
   target_compile_options(${target} PRIVATE -O2 -fno-sanitize=all ${TERCET_SANDBOX_QUIET})
   target_link_options(${target} PRIVATE -fno-sanitize=all -s)

@@ -1,11 +1,11 @@
 #include <array>
 #include <mutex>
 
-#include "api/encoding.h"
 #include "api/listing.h"
 #include "api/replies.h"
 #include "api/requests.h"
 #include "api/routes.h"
+#include "common/encoding.h"
 
 namespace tercet::sandbox {
 namespace {

@@ -1,11 +1,9 @@
 #include "api/credentials.h"
 
-#include <openssl/crypto.h>
-
-#include "api/encoding.h"
-#include "os/error.h"
-#include "os/fd.h"
-#include "os/sha256.h"
+#include "common/encoding.h"
+#include "common/error.h"
+#include "common/fd.h"
+#include "common/sha256.h"
 
 namespace tercet::sandbox {
 
@@ -36,11 +34,6 @@ std::string load_api_key(const std::filesystem::path& file) {
   } catch (const Error& error) {
     throw Error(Fault::invalid, "cannot use " + file.string() + ": " + error.what() + " (delete it to get a new one)");
   }
-}
-
-bool same_secret(std::string_view offered, std::string_view secret) {
-  return !secret.empty() && offered.size() == secret.size() &&
-         CRYPTO_memcmp(offered.data(), secret.data(), secret.size()) == 0;
 }
 
 bool carries_api_key(const HttpHeaders& headers, std::string_view key) {

@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "api/http.h"
+#include "common/http.h"
 #include "manager/sandbox_info.h"
 
 namespace tercet::sandbox {
@@ -15,8 +15,6 @@ std::string parse_api_key(std::string_view text);
 // Reads the file, or makes it.
 std::string load_api_key(const std::filesystem::path& file);
 
-// In a time that says nothing of where they differ. An empty secret matches nothing.
-bool same_secret(std::string_view offered, std::string_view secret);
 // In X-API-Key, or as a bearer token.
 bool carries_api_key(const HttpHeaders& headers, std::string_view key);
 

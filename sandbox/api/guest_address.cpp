@@ -2,7 +2,7 @@
 
 #include "api/api_options.h"
 #include "api/credentials.h"
-#include "api/encoding.h"
+#include "common/encoding.h"
 
 namespace tercet::sandbox {
 namespace {

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "api/http.h"
+#include "common/http.h"
 
 namespace tercet::sandbox {
 

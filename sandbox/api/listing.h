@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "api/http.h"
+#include "common/http.h"
 #include "manager/sandbox_info.h"
 
 // Which sandboxes, snapshots and log lines a query asks for, and in what order.

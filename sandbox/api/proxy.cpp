@@ -9,9 +9,9 @@
 #include <thread>
 
 #include "api/credentials.h"
-#include "api/encoding.h"
-#include "api/http_wire.h"
-#include "os/error.h"
+#include "common/encoding.h"
+#include "common/error.h"
+#include "common/http_wire.h"
 
 namespace tercet::sandbox {
 namespace {

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "api/http.h"
+#include "common/http.h"
 #include "protocol/guest_link.h"
 
 namespace tercet::sandbox {

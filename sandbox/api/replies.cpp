@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "api/encoding.h"
-#include "api/json.h"
+#include "common/encoding.h"
+#include "common/json.h"
 
 namespace tercet::sandbox {
 namespace {

@@ -1,6 +1,6 @@
 #include "api/reply_cache.h"
 
-#include "os/sha256.h"
+#include "common/sha256.h"
 
 namespace tercet::sandbox {
 

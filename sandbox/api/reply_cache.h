@@ -6,7 +6,7 @@
 #include <map>
 #include <mutex>
 
-#include "api/http.h"
+#include "common/http.h"
 
 namespace tercet::sandbox {
 

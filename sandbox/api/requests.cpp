@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "api/encoding.h"
-#include "api/json.h"
 #include "api/listing.h"
+#include "common/encoding.h"
+#include "common/json.h"
 
 namespace tercet::sandbox {
 namespace {

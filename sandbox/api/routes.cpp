@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "api/encoding.h"
+#include "common/encoding.h"
 
 namespace tercet::sandbox {
 namespace {

@@ -7,9 +7,9 @@
 #include <nlohmann/json.hpp>
 
 #include "api/api_options.h"
-#include "api/encoding.h"
 #include "cli/environment.h"
-#include "os/error.h"
+#include "common/encoding.h"
+#include "common/error.h"
 
 namespace tercet::sandbox {
 namespace {

@@ -5,8 +5,8 @@
 #include <memory>
 #include <string>
 
-#include "api/http.h"
-#include "api/json.h"
+#include "common/http.h"
+#include "common/json.h"
 
 namespace tercet::sandbox {
 

@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <string>
 
-#include "os/error.h"
+#include "common/error.h"
 
 namespace tercet::sandbox {
 

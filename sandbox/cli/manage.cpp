@@ -1,9 +1,9 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 
-#include "api/encoding.h"
 #include "cli/commands.h"
 #include "cli/output.h"
+#include "common/encoding.h"
 #include "image/image_store.h"
 
 namespace tercet::sandbox {

@@ -6,7 +6,7 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 
-#include "os/fd.h"
+#include "common/fd.h"
 
 namespace tercet::sandbox {
 

@@ -9,11 +9,11 @@
 #include <cstring>
 #include <nlohmann/json.hpp>
 
-#include "api/encoding.h"
 #include "cli/commands.h"
 #include "cli/environment.h"
 #include "cli/output.h"
 #include "cli/terminal.h"
+#include "common/encoding.h"
 
 namespace tercet::sandbox {
 namespace {

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "cli/client.h"
-#include "cli/signal_watcher.h"
+#include "common/signal_watcher.h"
 #include "manager/sandbox_info.h"
 
 namespace tercet::sandbox {

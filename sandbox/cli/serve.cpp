@@ -5,13 +5,13 @@
 
 #include "api/api.h"
 #include "api/credentials.h"
-#include "api/http_server.h"
 #include "api/listing.h"
 #include "api/requests.h"
 #include "cli/commands.h"
 #include "cli/environment.h"
 #include "cli/output.h"
-#include "cli/signal_watcher.h"
+#include "common/http_server.h"
+#include "common/signal_watcher.h"
 
 namespace tercet::sandbox {
 namespace {

@@ -6,8 +6,8 @@
 #include <array>
 #include <filesystem>
 
+#include "common/fd.h"
 #include "guest/text.h"
-#include "os/fd.h"
 
 namespace tercet::sandbox::agent {
 namespace {

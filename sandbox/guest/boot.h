@@ -1,6 +1,6 @@
 #pragma once
 
-#include "os/fd.h"
+#include "common/fd.h"
 
 namespace tercet::sandbox::agent {
 

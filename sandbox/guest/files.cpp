@@ -9,10 +9,10 @@
 #include <cerrno>
 #include <filesystem>
 
+#include "common/fd.h"
 #include "guest/accounts.h"
 #include "guest/entries.h"
 #include "guest/refusal.h"
-#include "os/fd.h"
 
 namespace tercet::sandbox::agent {
 namespace {

@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <string>
 
+#include "common/fd.h"
 #include "guest/interface.h"
-#include "os/fd.h"
 #include "protocol/session.h"
 
 namespace tercet::sandbox::agent {

@@ -7,9 +7,9 @@
 
 #include <cerrno>
 
+#include "common/error.h"
 #include "guest/text.h"
 #include "net/network.h"
-#include "os/error.h"
 
 namespace tercet::sandbox::agent {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "os/fd.h"
+#include "common/fd.h"
 
 namespace tercet::sandbox::agent {
 

@@ -2,7 +2,7 @@
 
 #include <sys/types.h>
 
-#include "os/fd.h"
+#include "common/fd.h"
 #include "protocol/messages.h"
 
 namespace tercet::sandbox::agent {

@@ -8,7 +8,7 @@
 #include <cerrno>
 #include <thread>
 
-#include "os/error.h"
+#include "common/error.h"
 
 namespace tercet::sandbox::agent {
 

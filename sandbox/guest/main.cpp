@@ -49,7 +49,7 @@ int main(int count, char** arguments) {
       agent::report_on_console("this program is the init process of a sandbox");
       return 2;
     }
-    tercet::sandbox::Fd port = agent::boot();
+    tercet::Fd port = agent::boot();
     agent::prepare_to_serve();
     agent::serve_host(std::move(port));
   } catch (const std::exception& error) {

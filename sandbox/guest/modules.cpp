@@ -10,11 +10,11 @@
 
 #include <cerrno>
 
+#include "common/fd.h"
 #include "guest/entries.h"
 #include "guest/module_index.h"
 #include "guest/refusal.h"
 #include "guest/text.h"
-#include "os/fd.h"
 
 namespace tercet::sandbox::agent {
 namespace {

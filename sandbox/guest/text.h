@@ -5,7 +5,7 @@
 #include <optional>
 #include <string_view>
 
-#include "os/text.h"
+#include "common/text.h"
 
 // For the kernel's and the system's plain text tables.
 namespace tercet::sandbox::agent {

@@ -2,8 +2,8 @@
 
 #include <sys/vfs.h>
 
+#include "common/fd.h"
 #include "guest/text.h"
-#include "os/fd.h"
 
 namespace tercet::sandbox::agent {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "common/fd.h"
 #include "image/text.h"
-#include "os/fd.h"
 
 namespace tercet::sandbox {
 namespace fs = std::filesystem;

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "os/tool.h"
+#include "common/tool.h"
 
 namespace tercet::sandbox {
 

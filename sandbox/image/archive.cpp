@@ -6,7 +6,7 @@
 
 #include <cerrno>
 
-#include "os/error.h"
+#include "common/error.h"
 
 namespace tercet::sandbox {
 namespace {

@@ -8,7 +8,7 @@
 #include <string>
 #include <string_view>
 
-#include "os/fd.h"
+#include "common/fd.h"
 
 struct archive;
 struct archive_entry;

@@ -1,10 +1,10 @@
 #include <unistd.h>
 
+#include "common/error.h"
 #include "image/apt.h"
 #include "image/documents.h"
 #include "image/sources.h"
 #include "image/workspace.h"
-#include "os/error.h"
 
 namespace tercet::sandbox {
 namespace fs = std::filesystem;

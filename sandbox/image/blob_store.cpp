@@ -4,11 +4,11 @@
 
 #include <algorithm>
 
+#include "common/error.h"
+#include "common/sha256.h"
 #include "image/reference.h"
 #include "image/text.h"
 #include "image/workspace.h"
-#include "os/error.h"
-#include "os/sha256.h"
 
 namespace tercet::sandbox {
 namespace fs = std::filesystem;

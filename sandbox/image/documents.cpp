@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "common/error.h"
+#include "common/text.h"
 #include "image/reference.h"
 #include "image/text.h"
-#include "os/error.h"
-#include "os/text.h"
 
 namespace tercet::sandbox {
 namespace {

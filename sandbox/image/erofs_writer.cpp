@@ -10,8 +10,8 @@
 #include <bit>
 #include <unordered_map>
 
+#include "common/error.h"
 #include "image/text.h"
-#include "os/error.h"
 
 namespace tercet::sandbox {
 namespace {

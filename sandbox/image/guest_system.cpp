@@ -10,12 +10,12 @@
 #include <map>
 #include <set>
 
+#include "common/error.h"
+#include "common/sha256.h"
 #include "image/archive.h"
 #include "image/kernel.h"
 #include "image/text.h"
 #include "image/workspace.h"
-#include "os/error.h"
-#include "os/sha256.h"
 
 namespace tercet::sandbox {
 namespace fs = std::filesystem;

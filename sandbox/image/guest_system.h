@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <string_view>
 
-#include "os/tool.h"
+#include "common/tool.h"
 
 namespace tercet::sandbox {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <set>
 
+#include "common/error.h"
 #include "image/text.h"
-#include "os/error.h"
 
 namespace tercet::sandbox {
 namespace {

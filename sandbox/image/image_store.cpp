@@ -3,13 +3,13 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include "common/error.h"
 #include "image/documents.h"
 #include "image/erofs_writer.h"
 #include "image/layer.h"
 #include "image/sources.h"
 #include "image/text.h"
 #include "image/workspace.h"
-#include "os/error.h"
 
 namespace tercet::sandbox {
 namespace fs = std::filesystem;

@@ -4,7 +4,7 @@
 #include <map>
 #include <string>
 
-#include "os/tool.h"
+#include "common/tool.h"
 
 namespace tercet::sandbox {
 

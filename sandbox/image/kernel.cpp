@@ -6,10 +6,10 @@
 #include <cstdint>
 #include <optional>
 
+#include "common/error.h"
 #include "image/apt.h"
 #include "image/text.h"
 #include "image/workspace.h"
-#include "os/error.h"
 
 namespace tercet::sandbox {
 namespace fs = std::filesystem;

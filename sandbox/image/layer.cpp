@@ -2,11 +2,11 @@
 
 #include <archive_entry.h>
 
+#include "common/error.h"
+#include "common/sha256.h"
 #include "image/archive.h"
 #include "image/erofs_writer.h"
 #include "image/text.h"
-#include "os/error.h"
-#include "os/sha256.h"
 
 namespace tercet::sandbox {
 namespace {

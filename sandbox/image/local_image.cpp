@@ -5,13 +5,13 @@
 #include <climits>
 #include <map>
 
+#include "common/error.h"
 #include "image/archive.h"
 #include "image/documents.h"
 #include "image/image_choice.h"
 #include "image/sources.h"
 #include "image/spool.h"
 #include "image/text.h"
-#include "os/error.h"
 
 namespace tercet::sandbox {
 namespace fs = std::filesystem;

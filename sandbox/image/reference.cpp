@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <array>
 
+#include "common/error.h"
 #include "image/image_store.h"
 #include "image/text.h"
-#include "os/error.h"
 
 namespace tercet::sandbox {
 namespace {

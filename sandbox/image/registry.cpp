@@ -1,11 +1,11 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "common/error.h"
 #include "image/documents.h"
 #include "image/sources.h"
 #include "image/text.h"
 #include "image/workspace.h"
-#include "os/error.h"
 
 namespace tercet::sandbox {
 namespace fs = std::filesystem;

@@ -2,9 +2,9 @@
 
 #include <filesystem>
 
+#include "common/tool.h"
 #include "image/blob_store.h"
 #include "image/reference.h"
-#include "os/tool.h"
 
 // Each brings an image's blobs into the store. `scratch` is an empty folder in the same cache.
 namespace tercet::sandbox {

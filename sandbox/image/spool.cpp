@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "os/error.h"
+#include "common/error.h"
 
 namespace tercet::sandbox {
 namespace {

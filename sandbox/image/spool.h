@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "os/fd.h"
+#include "common/fd.h"
 
 namespace tercet::sandbox {
 

@@ -5,8 +5,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "os/error.h"
-#include "os/sha256.h"
+#include "common/error.h"
+#include "common/sha256.h"
 
 namespace tercet::sandbox {
 namespace fs = std::filesystem;

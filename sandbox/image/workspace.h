@@ -3,9 +3,9 @@
 #include <filesystem>
 #include <string>
 
-#include "os/error.h"
-#include "os/fd.h"
-#include "os/tool.h"
+#include "common/error.h"
+#include "common/fd.h"
+#include "common/tool.h"
 
 namespace tercet::sandbox {
 

@@ -2,9 +2,9 @@
 
 #include <thread>
 
+#include "common/error.h"
 #include "guest/program.h"
 #include "manager/guest_disk.h"
-#include "os/error.h"
 
 namespace tercet::sandbox {
 namespace {

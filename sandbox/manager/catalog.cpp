@@ -2,8 +2,8 @@
 
 #include <spdlog/spdlog.h>
 
-#include "os/error.h"
-#include "os/sha256.h"
+#include "common/error.h"
+#include "common/sha256.h"
 
 namespace tercet::sandbox {
 namespace {

@@ -4,8 +4,8 @@
 #include <sqlite3.h>
 #include <unistd.h>
 
-#include "os/error.h"
-#include "os/fd.h"
+#include "common/error.h"
+#include "common/fd.h"
 
 namespace tercet::sandbox {
 namespace {

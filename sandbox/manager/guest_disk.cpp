@@ -5,8 +5,8 @@
 #include <array>
 #include <cstring>
 
-#include "os/error.h"
-#include "os/tool.h"
+#include "common/error.h"
+#include "common/tool.h"
 
 namespace tercet::sandbox {
 namespace {

@@ -7,10 +7,10 @@
 #include <variant>
 #include <vector>
 
+#include "common/error.h"
+#include "common/tool.h"
 #include "manager/sandbox_info.h"
 #include "net/network.h"
-#include "os/error.h"
-#include "os/tool.h"
 #include "protocol/guest_link.h"
 #include "protocol/usage.h"
 

@@ -4,8 +4,8 @@
 
 #include <thread>
 
+#include "common/scratch_folder.h"
 #include "manager/guest_disk.h"
-#include "os/scratch_folder.h"
 #include "protocol/guest_call.h"
 
 namespace tercet::sandbox {

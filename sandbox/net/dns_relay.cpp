@@ -9,7 +9,7 @@
 #include <cstring>
 #include <vector>
 
-#include "os/error.h"
+#include "common/error.h"
 
 namespace tercet::sandbox {
 namespace {

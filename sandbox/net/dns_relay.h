@@ -7,9 +7,9 @@
 #include <string>
 #include <thread>
 
+#include "common/fd.h"
 #include "net/addresses.h"
 #include "net/stop_signal.h"
-#include "os/fd.h"
 
 namespace tercet::sandbox {
 

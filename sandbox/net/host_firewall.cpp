@@ -5,8 +5,8 @@
 #include <array>
 #include <sstream>
 
+#include "common/tool.h"
 #include "net/netfilter.h"
-#include "os/tool.h"
 
 namespace tercet::sandbox {
 namespace {

@@ -9,12 +9,12 @@
 #include <charconv>
 #include <sstream>
 
+#include "common/error.h"
 #include "net/host_firewall.h"
 #include "net/netfilter.h"
 #include "net/resolver.h"
 #include "net/rulesets.h"
 #include "net/slot_namespace.h"
-#include "os/error.h"
 
 namespace tercet::sandbox {
 namespace {

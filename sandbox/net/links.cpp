@@ -10,7 +10,7 @@
 #include <cerrno>
 #include <set>
 
-#include "os/error.h"
+#include "common/error.h"
 
 namespace tercet::sandbox {
 namespace {

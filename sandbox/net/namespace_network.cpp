@@ -6,10 +6,10 @@
 #include <set>
 #include <shared_mutex>
 
+#include "common/error.h"
 #include "net/host_rules.h"
 #include "net/modes.h"
 #include "net/slot_namespace.h"
-#include "os/error.h"
 
 namespace tercet::sandbox {
 namespace {

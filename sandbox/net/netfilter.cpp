@@ -9,8 +9,8 @@
 
 #include <cerrno>
 
-#include "os/error.h"
-#include "os/tool.h"
+#include "common/error.h"
+#include "common/tool.h"
 
 namespace tercet::sandbox {
 namespace {

@@ -5,7 +5,7 @@
 
 #include <cerrno>
 
-#include "os/error.h"
+#include "common/error.h"
 
 namespace tercet::sandbox {
 namespace {

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "os/fd.h"
+#include "common/fd.h"
 
 struct nlmsghdr;
 

@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
+#include "common/error.h"
 #include "net/modes.h"
-#include "os/error.h"
 
 namespace tercet::sandbox {
 

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "os/fd.h"
+#include "common/fd.h"
 
 namespace tercet::sandbox {
 namespace {

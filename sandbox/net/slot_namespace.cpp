@@ -14,9 +14,9 @@
 #include <cstring>
 #include <future>
 
+#include "common/error.h"
 #include "net/links.h"
 #include "net/rulesets.h"
-#include "os/error.h"
 
 namespace tercet::sandbox {
 namespace {

@@ -7,9 +7,9 @@
 #include <optional>
 #include <string>
 
+#include "common/fd.h"
 #include "net/netfilter.h"
 #include "net/network.h"
-#include "os/fd.h"
 
 namespace tercet::sandbox {
 

@@ -4,8 +4,8 @@
 
 #include <stop_token>
 
-#include "os/error.h"
-#include "os/fd.h"
+#include "common/error.h"
+#include "common/fd.h"
 
 namespace tercet::sandbox {
 

@@ -5,12 +5,12 @@
 #include <mutex>
 #include <set>
 
+#include "common/error.h"
+#include "common/fd.h"
 #include "net/guard_rules.h"
 #include "net/modes.h"
 #include "net/netlink.h"
 #include "net/resolver.h"
-#include "os/error.h"
-#include "os/fd.h"
 
 namespace tercet::sandbox {
 

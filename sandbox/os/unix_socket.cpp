@@ -7,7 +7,7 @@
 
 #include <string>
 
-#include "os/error.h"
+#include "common/error.h"
 
 namespace tercet::sandbox {
 namespace {

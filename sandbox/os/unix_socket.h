@@ -4,7 +4,7 @@
 
 #include <filesystem>
 
-#include "os/fd.h"
+#include "common/fd.h"
 
 namespace tercet::sandbox {
 

@@ -11,7 +11,7 @@
 #include <variant>
 #include <vector>
 
-#include "os/error.h"
+#include "common/error.h"
 
 // The link's binary encoding. Numbers are little-endian, a string or list follows its 32-bit length, an optional value
 // follows a flag, and a variant its index. A struct lists its members in `static auto fields(auto& self)`.

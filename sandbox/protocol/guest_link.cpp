@@ -12,7 +12,7 @@
 #include <mutex>
 #include <thread>
 
-#include "os/error.h"
+#include "common/error.h"
 #include "protocol/codec.h"
 #include "protocol/session.h"
 

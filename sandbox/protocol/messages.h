@@ -10,7 +10,7 @@
 #include <variant>
 #include <vector>
 
-#include "os/error.h"
+#include "common/error.h"
 #include "protocol/usage.h"
 
 // Each stream carries one Request from the host, sometimes followed by raw bytes, and Replies from the guest. Any call

@@ -7,9 +7,9 @@
 #include <array>
 #include <bit>
 
-#include "os/error.h"
+#include "common/error.h"
+#include "common/sha256.h"
 #include "os/parallel.h"
-#include "os/sha256.h"
 
 namespace tercet::sandbox {
 namespace {

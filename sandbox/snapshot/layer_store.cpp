@@ -6,7 +6,7 @@
 #include <cstdio>
 #include <vector>
 
-#include "os/error.h"
+#include "common/error.h"
 
 namespace tercet::sandbox {
 

@@ -3,8 +3,8 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
-#include "os/error.h"
-#include "os/sha256.h"
+#include "common/error.h"
+#include "common/sha256.h"
 #include "snapshot/compaction.h"
 
 namespace tercet::sandbox {

@@ -1,6 +1,6 @@
 #include "snapshot/warm_drafts.h"
 
-#include "os/error.h"
+#include "common/error.h"
 #include "vm/shape.h"
 
 namespace tercet::sandbox {

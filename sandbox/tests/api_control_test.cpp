@@ -6,11 +6,11 @@
 #include <thread>
 
 #include "api/credentials.h"
-#include "api/encoding.h"
 #include "api/guest_address.h"
 #include "api/replies.h"
 #include "api/requests.h"
 #include "api/routes.h"
+#include "common/encoding.h"
 
 namespace tercet::sandbox {
 namespace {

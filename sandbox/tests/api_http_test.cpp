@@ -3,7 +3,7 @@
 #include <random>
 #include <semaphore>
 
-#include "api/encoding.h"
+#include "common/encoding.h"
 #include "tests/api_test_server.h"
 
 namespace tercet::sandbox {

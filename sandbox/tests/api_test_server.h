@@ -5,8 +5,8 @@
 
 #include <array>
 
-#include "api/http_server.h"
-#include "os/error.h"
+#include "common/error.h"
+#include "common/http_server.h"
 
 namespace tercet::sandbox {
 

@@ -4,7 +4,7 @@
 
 #include "api/envd/gzip.h"
 #include "api/envd/multipart.h"
-#include "os/error.h"
+#include "common/error.h"
 
 namespace tercet::sandbox::envd {
 namespace {

@@ -1,8 +1,8 @@
 #include <thread>
 
+#include "common/sha256.h"
 #include "image/reference.h"
 #include "image/workspace.h"
-#include "os/sha256.h"
 #include "tests/image_support.h"
 
 namespace tercet::sandbox::image_test {

@@ -4,9 +4,9 @@
 
 #include <thread>
 
+#include "common/sha256.h"
+#include "common/spawn.h"
 #include "image/documents.h"
-#include "os/sha256.h"
-#include "os/spawn.h"
 #include "tests/image_support.h"
 
 namespace tercet::sandbox::image_test {

@@ -6,8 +6,8 @@
 
 #include <cstdlib>
 
+#include "common/sha256.h"
 #include "image/archive.h"
-#include "os/sha256.h"
 
 namespace tercet::sandbox::image_test {
 namespace {

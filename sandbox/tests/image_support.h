@@ -10,8 +10,8 @@
 #include <string>
 #include <vector>
 
+#include "common/error.h"
 #include "image/image_store.h"
-#include "os/error.h"
 
 namespace tercet::sandbox::image_test {
 

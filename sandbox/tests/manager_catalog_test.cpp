@@ -1,8 +1,8 @@
 #include <gtest/gtest.h>
 
+#include "common/scratch_folder.h"
+#include "common/tests/expect_fault.h"
 #include "manager/catalog.h"
-#include "os/scratch_folder.h"
-#include "tests/expect_fault.h"
 
 namespace tercet::sandbox {
 namespace {

@@ -10,12 +10,12 @@
 #include <future>
 #include <set>
 
+#include "common/error.h"
+#include "common/spawn.h"
+#include "common/tool.h"
 #include "net/host_firewall.h"
 #include "net/netfilter.h"
 #include "net/netlink.h"
-#include "os/error.h"
-#include "os/spawn.h"
-#include "os/tool.h"
 #include "tests/net_world.h"
 
 namespace tercet::sandbox {

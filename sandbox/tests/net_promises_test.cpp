@@ -6,8 +6,8 @@
 
 #include <array>
 
+#include "common/error.h"
 #include "net/resolver.h"
-#include "os/error.h"
 #include "tests/net_world.h"
 
 namespace tercet::sandbox {

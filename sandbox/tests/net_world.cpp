@@ -15,10 +15,10 @@
 #include <array>
 #include <fstream>
 
+#include "common/error.h"
+#include "common/tool.h"
 #include "net/resolver.h"
 #include "net/slot_namespace.h"
-#include "os/error.h"
-#include "os/tool.h"
 
 namespace tercet::sandbox {
 namespace {

@@ -9,12 +9,12 @@
 #include <csignal>
 #include <random>
 
-#include "os/error.h"
-#include "os/scratch_folder.h"
-#include "os/sha256.h"
+#include "common/error.h"
+#include "common/scratch_folder.h"
+#include "common/sha256.h"
+#include "common/tests/expect_fault.h"
 #include "snapshot/compaction.h"
 #include "snapshot/disk.h"
-#include "tests/expect_fault.h"
 
 namespace tercet::sandbox {
 namespace {

@@ -3,7 +3,7 @@
 #include <array>
 #include <random>
 
-#include "os/scratch_folder.h"
+#include "common/scratch_folder.h"
 #include "os/unix_socket.h"
 #include "vm/qemu/nbd_server.h"
 

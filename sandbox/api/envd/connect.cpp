@@ -4,7 +4,7 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
-#include "api/encoding.h"
+#include "common/encoding.h"
 
 namespace tercet::sandbox::envd {
 namespace {

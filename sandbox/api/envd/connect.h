@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "api/envd/guest_exchange.h"
-#include "api/json.h"
+#include "common/json.h"
 
 // The Connect RPC protocol, with messages in Protobuf's JSON form.
 namespace tercet::sandbox::envd {

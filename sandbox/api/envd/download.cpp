@@ -1,8 +1,8 @@
 #include <algorithm>
 
-#include "api/encoding.h"
 #include "api/envd/gzip.h"
 #include "api/envd/transfer.h"
+#include "common/encoding.h"
 
 namespace tercet::sandbox::envd {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "api/http.h"
+#include "common/http.h"
 #include "manager/manager.h"
 
 namespace tercet::sandbox {

@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "api/http.h"
+#include "common/http.h"
 #include "manager/manager.h"
 #include "protocol/guest_call.h"
 

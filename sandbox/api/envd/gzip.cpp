@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "os/error.h"
+#include "common/error.h"
 
 namespace tercet::sandbox::envd {
 namespace {

@@ -4,8 +4,8 @@
 #include <array>
 #include <boost/beast/http/rfc7230.hpp>
 
-#include "api/encoding.h"
-#include "os/error.h"
+#include "common/encoding.h"
+#include "common/error.h"
 
 namespace tercet::sandbox::envd {
 namespace {

@@ -3,8 +3,8 @@
 #include <cstring>
 #include <nlohmann/json.hpp>
 
-#include "api/encoding.h"
 #include "api/envd/connect.h"
+#include "common/encoding.h"
 
 namespace tercet::sandbox::envd {
 namespace {

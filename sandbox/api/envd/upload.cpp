@@ -3,10 +3,10 @@
 #include <charconv>
 #include <set>
 
-#include "api/encoding.h"
 #include "api/envd/gzip.h"
 #include "api/envd/multipart.h"
 #include "api/envd/transfer.h"
+#include "common/encoding.h"
 
 namespace tercet::sandbox::envd {
 namespace {

@@ -11,7 +11,7 @@
 #include <sstream>
 #include <string>
 
-#include "os/error.h"
+#include "common/error.h"
 #include "vm/qemu/preload.h"
 #include "vm/qemu/qmp.h"
 

@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <optional>
 
-#include "os/spawn.h"
+#include "common/spawn.h"
 #include "snapshot/snapshot.h"
 
 namespace tercet::sandbox {

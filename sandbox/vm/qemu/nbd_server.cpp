@@ -6,7 +6,7 @@
 #include <array>
 #include <string>
 
-#include "os/error.h"
+#include "common/error.h"
 #include "os/unix_socket.h"
 
 namespace tercet::sandbox {

@@ -6,7 +6,7 @@
 #include <mutex>
 #include <thread>
 
-#include "os/fd.h"
+#include "common/fd.h"
 #include "snapshot/disk.h"
 
 namespace tercet::sandbox {

@@ -6,8 +6,8 @@
 #include <sstream>
 #include <thread>
 
-#include "os/error.h"
-#include "os/tool.h"
+#include "common/error.h"
+#include "common/tool.h"
 #include "vm/qemu/preload.h"
 #include "vm/qemu/qemu_machine.h"
 

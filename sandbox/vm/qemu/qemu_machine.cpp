@@ -10,7 +10,7 @@
 #include <nlohmann/json.hpp>
 #include <sstream>
 
-#include "os/error.h"
+#include "common/error.h"
 #include "os/unix_socket.h"
 #include "vm/qemu/preload.h"
 

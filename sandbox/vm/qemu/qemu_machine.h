@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "os/spawn.h"
+#include "common/spawn.h"
 #include "snapshot/warm_drafts.h"
 #include "vm/hypervisor.h"
 #include "vm/qemu/command_line.h"

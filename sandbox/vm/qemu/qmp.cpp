@@ -5,7 +5,7 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
-#include "os/error.h"
+#include "common/error.h"
 
 namespace tercet::sandbox {
 namespace {

@@ -5,7 +5,7 @@
 #include <set>
 #include <string>
 
-#include "os/fd.h"
+#include "common/fd.h"
 
 namespace tercet::sandbox {
 

@@ -13,7 +13,7 @@
 #include <utility>
 #include <vector>
 
-namespace tercet::sandbox {
+namespace tercet {
 
 using HttpField = std::pair<std::string, std::string>;
 
@@ -114,4 +114,4 @@ class HttpExchange {
   std::unique_ptr<State> state_;
 };
 
-}  // namespace tercet::sandbox
+}  // namespace tercet

@@ -1,4 +1,4 @@
-#include "cli/signal_watcher.h"
+#include "common/signal_watcher.h"
 
 #include <poll.h>
 #include <sys/eventfd.h>
@@ -9,9 +9,9 @@
 #include <csignal>
 #include <iostream>
 
-#include "os/error.h"
+#include "common/error.h"
 
-namespace tercet::sandbox {
+namespace tercet {
 
 SignalWatcher::SignalWatcher() : closing_(checked(eventfd(0, EFD_CLOEXEC), "make an event")) {
   sigset_t watched;
@@ -59,4 +59,4 @@ void SignalWatcher::watch() {
   }
 }
 
-}  // namespace tercet::sandbox
+}  // namespace tercet

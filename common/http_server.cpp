@@ -1,4 +1,4 @@
-#include "api/http_server.h"
+#include "common/http_server.h"
 
 #include <netdb.h>
 #include <netinet/in.h>
@@ -10,11 +10,11 @@
 #include <array>
 #include <cerrno>
 
-#include "api/encoding.h"
-#include "api/json.h"
-#include "os/error.h"
+#include "common/encoding.h"
+#include "common/error.h"
+#include "common/json.h"
 
-namespace tercet::sandbox {
+namespace tercet {
 namespace {
 
 void set_socket_option(int socket, int level, int name, int value) {
@@ -159,4 +159,4 @@ void HttpServer::handle(HttpExchange& exchange) const {
   }
 }
 
-}  // namespace tercet::sandbox
+}  // namespace tercet

@@ -7,9 +7,9 @@
 #include <utility>
 #include <vector>
 
-#include "os/text.h"
+#include "common/text.h"
 
-namespace tercet::sandbox {
+namespace tercet {
 
 std::string lower_case(std::string_view text);
 bool equal_in_any_case(std::string_view left, std::string_view right);
@@ -26,4 +26,4 @@ std::string base64_decode(std::string_view text);
 std::string rfc3339(std::chrono::system_clock::time_point time);  // in UTC, to the microsecond
 std::optional<std::chrono::system_clock::time_point> parse_rfc3339(const std::string& text);
 
-}  // namespace tercet::sandbox
+}  // namespace tercet

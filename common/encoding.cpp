@@ -1,4 +1,4 @@
-#include "api/encoding.h"
+#include "common/encoding.h"
 
 #include <openssl/evp.h>
 
@@ -7,10 +7,10 @@
 #include <cstdio>
 #include <ctime>
 
-#include "os/error.h"
-#include "os/fd.h"
+#include "common/error.h"
+#include "common/fd.h"
 
-namespace tercet::sandbox {
+namespace tercet {
 namespace {
 
 char lower_letter(char letter) { return letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter + 32) : letter; }
@@ -136,4 +136,4 @@ std::optional<std::chrono::system_clock::time_point> parse_rfc3339(const std::st
   return std::chrono::system_clock::from_time_t(seconds) + fraction;
 }
 
-}  // namespace tercet::sandbox
+}  // namespace tercet

@@ -1,4 +1,4 @@
-#include "os/tool.h"
+#include "common/tool.h"
 
 #include <poll.h>
 #include <unistd.h>
@@ -8,10 +8,10 @@
 #include <cstdlib>
 #include <sstream>
 
-#include "os/error.h"
-#include "os/spawn.h"
+#include "common/error.h"
+#include "common/spawn.h"
 
-namespace tercet::sandbox {
+namespace tercet {
 namespace {
 
 constexpr std::size_t kKeptErrorBytes = 8192;
@@ -106,4 +106,4 @@ std::string run_tool(const Tool& tool) {
                   std::to_string(result.status) + ": " + cause);
 }
 
-}  // namespace tercet::sandbox
+}  // namespace tercet

@@ -4,15 +4,15 @@
 #include <stdexcept>
 #include <string>
 
-namespace tercet::sandbox {
+namespace tercet {
 
-// What the caller can do about a failure. The API maps each kind to a status.
+// What the caller can do about a failure. A server maps each kind to a status.
 enum class Fault : std::uint8_t {
   invalid,      // the request or its input is wrong
-  not_found,    // no such sandbox, snapshot, template or image
+  not_found,    // no such sandbox, snapshot, template, image or run
   conflict,     // not in this state
   no_space,     // the host's disk is full
-  unavailable,  // a guest, a tool or a registry did not answer; a retry may work
+  unavailable,  // a guest, a tool or a server did not answer; a retry may work
   corrupt,      // stored data failed its checksum, or has an unknown version
   internal,
 };
@@ -36,4 +36,4 @@ Result checked(Result result, const char* step) {
   return result;
 }
 
-}  // namespace tercet::sandbox
+}  // namespace tercet

@@ -5,10 +5,10 @@
 #include <mutex>
 #include <thread>
 
-#include "os/fd.h"
-#include "os/tool.h"
+#include "common/fd.h"
+#include "common/tool.h"
 
-namespace tercet::sandbox {
+namespace tercet {
 
 // Takes SIGINT, SIGTERM, SIGHUP and SIGWINCH on a thread. Make it before any other thread.
 // With no handler, the first of the three that end a program asks it to stop, and the next one ends it at once.
@@ -35,4 +35,4 @@ class SignalWatcher {
   std::thread thread_;
 };
 
-}  // namespace tercet::sandbox
+}  // namespace tercet

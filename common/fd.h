@@ -9,7 +9,7 @@
 #include <string_view>
 #include <utility>
 
-namespace tercet::sandbox {
+namespace tercet {
 
 using Clock = std::chrono::steady_clock;
 using Deadline = Clock::time_point;
@@ -64,4 +64,4 @@ void sync_folder(const std::filesystem::path& folder);
 std::string random_bytes(std::size_t count);
 std::string to_hex(std::string_view bytes);
 
-}  // namespace tercet::sandbox
+}  // namespace tercet

@@ -8,9 +8,9 @@
 #include <utility>
 #include <vector>
 
-#include "os/fd.h"
+#include "common/fd.h"
 
-namespace tercet::sandbox {
+namespace tercet {
 
 // Owns a process through a pidfd, so that a reused process id is never signalled. Kills it when destroyed.
 class Process {
@@ -62,4 +62,4 @@ Process spawn(const Launch& launch);
 
 std::pair<Fd, Fd> make_pipe();  // the reading end, then the writing end
 
-}  // namespace tercet::sandbox
+}  // namespace tercet

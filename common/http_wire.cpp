@@ -1,4 +1,4 @@
-#include "api/http_wire.h"
+#include "common/http_wire.h"
 
 #include <algorithm>
 #include <boost/beast/core/buffers_to_string.hpp>
@@ -10,7 +10,7 @@
 #include <limits>
 #include <variant>
 
-namespace tercet::sandbox {
+namespace tercet {
 
 namespace beast = boost::beast;
 
@@ -179,4 +179,4 @@ std::string format_chunk(std::string_view bytes) {
   return beast::buffers_to_string(beast::http::make_chunk(boost::asio::buffer(bytes.data(), bytes.size())));
 }
 
-}  // namespace tercet::sandbox
+}  // namespace tercet

@@ -1,4 +1,4 @@
-#include "api/http.h"
+#include "common/http.h"
 
 #include <poll.h>
 
@@ -6,11 +6,11 @@
 #include <array>
 #include <mutex>
 
-#include "api/encoding.h"
-#include "api/http_connection.h"
-#include "os/error.h"
+#include "common/encoding.h"
+#include "common/error.h"
+#include "common/http_connection.h"
 
-namespace tercet::sandbox {
+namespace tercet {
 namespace {
 
 // An unread body up to this size is dropped to keep the connection; a longer one closes it.
@@ -207,4 +207,4 @@ bool HttpExchange::finish() {
   return connection.reader.body_done();
 }
 
-}  // namespace tercet::sandbox
+}  // namespace tercet

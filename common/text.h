@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-namespace tercet::sandbox {
+namespace tercet {
 
 // Nothing unless the whole text is a decimal number that fits.
 template <class Integer = std::uint32_t>
@@ -18,4 +18,7 @@ std::optional<Integer> parse_integer(std::string_view text) {
 
 std::string base64_encode(std::string_view bytes);
 
-}  // namespace tercet::sandbox
+// In a time that says nothing of where they differ. An empty secret matches nothing.
+bool same_secret(std::string_view offered, std::string_view secret);
+
+}  // namespace tercet

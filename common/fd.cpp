@@ -1,4 +1,4 @@
-#include "os/fd.h"
+#include "common/fd.h"
 
 #include <fcntl.h>
 #include <poll.h>
@@ -13,9 +13,9 @@
 #include <cerrno>
 #include <system_error>
 
-#include "os/error.h"
+#include "common/error.h"
 
-namespace tercet::sandbox {
+namespace tercet {
 
 void throw_errno(const std::string& step) {
   const int code = errno;
@@ -174,4 +174,4 @@ std::string to_hex(std::string_view bytes) {
   return text;
 }
 
-}  // namespace tercet::sandbox
+}  // namespace tercet

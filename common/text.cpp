@@ -1,8 +1,9 @@
-#include "os/text.h"
+#include "common/text.h"
 
+#include <openssl/crypto.h>
 #include <openssl/evp.h>
 
-namespace tercet::sandbox {
+namespace tercet {
 
 std::string base64_encode(std::string_view bytes) {
   std::string text((bytes.size() + 2) / 3 * 4 + 1, '\0');
@@ -11,4 +12,9 @@ std::string base64_encode(std::string_view bytes) {
   return text;
 }
 
-}  // namespace tercet::sandbox
+bool same_secret(std::string_view offered, std::string_view secret) {
+  return !secret.empty() && offered.size() == secret.size() &&
+         CRYPTO_memcmp(offered.data(), secret.data(), secret.size()) == 0;
+}
+
+}  // namespace tercet

@@ -6,9 +6,9 @@
 #include <set>
 #include <thread>
 
-#include "api/http_connection.h"
+#include "common/http_connection.h"
 
-namespace tercet::sandbox {
+namespace tercet {
 
 struct Listener {
   Fd socket;
@@ -44,4 +44,4 @@ class HttpServer {
   std::thread acceptor_;
 };
 
-}  // namespace tercet::sandbox
+}  // namespace tercet

@@ -7,7 +7,7 @@
 
 struct evp_md_ctx_st;
 
-namespace tercet::sandbox {
+namespace tercet {
 
 inline constexpr std::size_t kDigestBytes = 32;
 
@@ -25,4 +25,4 @@ class Sha256 {
 
 std::string sha256_hex(std::string_view bytes);
 
-}  // namespace tercet::sandbox
+}  // namespace tercet

@@ -1,11 +1,11 @@
-#include "os/sha256.h"
+#include "common/sha256.h"
 
 #include <openssl/evp.h>
 
-#include "os/error.h"
-#include "os/fd.h"
+#include "common/error.h"
+#include "common/fd.h"
 
-namespace tercet::sandbox {
+namespace tercet {
 namespace {
 
 void require_digest_step(int status) {
@@ -38,4 +38,4 @@ std::string sha256(std::string_view bytes) {
 
 std::string sha256_hex(std::string_view bytes) { return to_hex(sha256(bytes)); }
 
-}  // namespace tercet::sandbox
+}  // namespace tercet

@@ -1,12 +1,12 @@
-#include "api/http_connection.h"
+#include "common/http_connection.h"
 
 #include <poll.h>
 
 #include <algorithm>
 
-#include "api/encoding.h"
+#include "common/encoding.h"
 
-namespace tercet::sandbox {
+namespace tercet {
 
 HttpConnection::HttpConnection(int client, const HttpLimits& bounds)
     : socket(client), limits(bounds), reader([this](std::span<char> into) { return receive(into); }) {}
@@ -40,4 +40,4 @@ std::optional<HttpRequest> HttpConnection::next_request() {
   };
 }
 
-}  // namespace tercet::sandbox
+}  // namespace tercet

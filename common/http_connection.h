@@ -3,10 +3,10 @@
 #include <atomic>
 #include <chrono>
 
-#include "api/http_wire.h"
-#include "os/fd.h"
+#include "common/fd.h"
+#include "common/http_wire.h"
 
-namespace tercet::sandbox {
+namespace tercet {
 
 struct HttpLimits {
   std::size_t connections = 8192;
@@ -37,4 +37,4 @@ struct HttpConnection {
   std::size_t receive(std::span<char> into) const;
 };
 
-}  // namespace tercet::sandbox
+}  // namespace tercet

@@ -1,30 +1,30 @@
-#include "api/json.h"
+#include "common/json.h"
 
 #include <nlohmann/json.hpp>
 
-#include "os/error.h"
+#include "common/error.h"
 
-namespace tercet::sandbox {
+namespace tercet {
 namespace {
 
 // Copying or printing a value recurses, so depth is bounded before anything is built.
-void check_json_depth(std::string_view text) {
+void check_json_depth(std::string_view text, int max_depth) {
   int depth = 0;
   for (std::size_t at = 0; at < text.size(); ++at) {
     if (text[at] == '"') {
       for (++at; at < text.size() && text[at] != '"'; ++at) at += text[at] == '\\' ? 1 : 0;
     } else if (text[at] == ']' || text[at] == '}') {
       --depth;
-    } else if ((text[at] == '[' || text[at] == '{') && ++depth > kMaxJsonDepth) {
-      throw Error(Fault::invalid, "the JSON is nested more than " + std::to_string(kMaxJsonDepth) + " deep");
+    } else if ((text[at] == '[' || text[at] == '{') && ++depth > max_depth) {
+      throw Error(Fault::invalid, "the JSON is nested more than " + std::to_string(max_depth) + " deep");
     }
   }
 }
 
 }  // namespace
 
-Json parse_json(std::string_view text) {
-  check_json_depth(text);
+Json parse_json(std::string_view text, int max_depth) {
+  check_json_depth(text, max_depth);
   try {
     return Json::parse(text);
   } catch (const Json::exception& error) {
@@ -41,4 +41,4 @@ std::string error_json(const HttpError& error) {
   return dump_json(body);
 }
 
-}  // namespace tercet::sandbox
+}  // namespace tercet

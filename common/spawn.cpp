@@ -1,4 +1,4 @@
-#include "os/spawn.h"
+#include "common/spawn.h"
 
 #include <fcntl.h>
 #include <poll.h>
@@ -13,9 +13,9 @@
 #include <csignal>
 #include <sstream>
 
-#include "os/error.h"
+#include "common/error.h"
 
-namespace tercet::sandbox {
+namespace tercet {
 namespace {
 
 Fd open_process(pid_t pid) { return Fd(static_cast<int>(syscall(SYS_pidfd_open, pid, 0))); }
@@ -161,4 +161,4 @@ std::pair<Fd, Fd> make_pipe() {
   return {Fd(ends[0]), Fd(ends[1])};
 }
 
-}  // namespace tercet::sandbox
+}  // namespace tercet

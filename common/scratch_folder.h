@@ -2,9 +2,9 @@
 
 #include <filesystem>
 
-#include "os/fd.h"
+#include "common/fd.h"
 
-namespace tercet::sandbox {
+namespace tercet {
 
 // A new folder inside `parent`, removed with the object.
 struct ScratchFolder {
@@ -21,4 +21,4 @@ struct ScratchFolder {
   const std::filesystem::path path;
 };
 
-}  // namespace tercet::sandbox
+}  // namespace tercet

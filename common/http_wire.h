@@ -2,9 +2,9 @@
 
 #include <functional>
 
-#include "api/http.h"
+#include "common/http.h"
 
-namespace tercet::sandbox {
+namespace tercet {
 
 inline constexpr std::size_t kMaxHeadBytes = std::size_t{64} << 10;
 
@@ -44,4 +44,4 @@ std::string format_request_head(std::string_view method, std::string_view target
 std::string format_response_head(int status, const HttpHeaders& headers);
 std::string format_chunk(std::string_view bytes);  // no bytes make the last chunk
 
-}  // namespace tercet::sandbox
+}  // namespace tercet

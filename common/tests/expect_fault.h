@@ -5,9 +5,9 @@
 #include <functional>
 #include <string>
 
-#include "os/error.h"
+#include "common/error.h"
 
-namespace tercet::sandbox {
+namespace tercet {
 
 inline void expect_fault(Fault fault, const std::string& words, const std::function<void()>& action) {
   try {
@@ -19,4 +19,4 @@ inline void expect_fault(Fault fault, const std::string& words, const std::funct
   }
 }
 
-}  // namespace tercet::sandbox
+}  // namespace tercet

@@ -7,9 +7,9 @@
 #include <string_view>
 #include <vector>
 
-#include "os/fd.h"
+#include "common/fd.h"
 
-namespace tercet::sandbox {
+namespace tercet {
 
 // Takes one line for whoever is waiting.
 using Progress = std::function<void(std::string_view line)>;
@@ -40,4 +40,4 @@ ToolResult try_tool(const Tool& tool);
 // Returns the output. A failure throws Fault::unavailable with the end of the tool's own message.
 std::string run_tool(const Tool& tool);
 
-}  // namespace tercet::sandbox
+}  // namespace tercet
