@@ -26,9 +26,10 @@ struct Url {
 // The hosts that a deployment may talk to.
 class Boundary {
  public:
-  // An entry is "loopback", a name, "*.suffix", an address or "*", each with an optional ":port", or a range such as
-  // "10.0.0.0/8". Anything else is Fault::invalid.
-  explicit Boundary(const std::vector<std::string>& entries = {"loopback"});
+  // An entry is a name, "*.suffix", an address or "*", each with an optional ":port", or a range such as
+  // "10.0.0.0/8". Anything else is Fault::invalid. Loopback is always inside.
+  Boundary() = default;
+  explicit Boundary(const std::vector<std::string>& entries);
 
   // Fault::invalid, naming `role` ("the model") and the host, if the URL is outside. It looks nothing up: a name that
   // only its address can admit passes here, and is checked when a connection is made.

@@ -53,6 +53,11 @@ struct HttpReply {
   bool is_event_stream() const;
 };
 
+// The value of the environment variable that a configuration names for `role`'s key. Fault::invalid if it has none.
+std::string secret_from(const std::string& variable, std::string_view role);
+// That key as a bearer token; no header if no variable is named.
+HttpHeaders bearer_from(const std::string& variable, std::string_view role);
+
 // Any status is a reply. Redirects are followed (five at most; only 307 and 308 unless the call is a GET), and the
 // caller's headers go to the first origin only. A URL or redirect outside the boundary is Fault::invalid, and nothing
 // is sent to it. Threads may share a client.

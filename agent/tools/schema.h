@@ -12,4 +12,8 @@ namespace tercet::agent {
 // Fault::invalid if the schema itself cannot be used, such as one that refers to another document.
 std::vector<std::string> schema_violations(const Json& schema, const Json& value);
 
+// The same for a call's arguments as text, which must be a JSON object: empty, or what to tell the model. A schema
+// that cannot be used is Fault::invalid here too, though Toolbox never describes a tool with one.
+std::string argument_problems(const std::string& schema, const std::string& arguments);
+
 }  // namespace tercet::agent
