@@ -24,6 +24,7 @@ struct ModelConfig {
   std::string name;
   std::string api_key_env;
   std::vector<std::string> command;  // starts the server if nothing answers at `url`
+  std::filesystem::path folder;      // where `command` runs
   std::int64_t context_tokens = 8192;
   std::int64_t reply_tokens = 1024;
   double temperature = 0;
