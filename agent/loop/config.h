@@ -17,6 +17,7 @@ using Milliseconds = std::chrono::milliseconds;
 
 struct BoundaryConfig {
   std::vector<std::string> allow;  // HOST, HOST:PORT, *.DOMAIN or a CIDR range; loopback is always inside
+  std::filesystem::path ca_file;
 };
 
 struct ModelConfig {
@@ -35,6 +36,7 @@ struct ModelConfig {
 
 struct EmbedderConfig {
   std::filesystem::path path;  // a local model's folder
+  std::filesystem::path runtime;  // ONNX Runtime's library, if it is in no usual place
   std::string url;             // or an OpenAI-compatible server
   std::string name;
   std::string api_key_env;
@@ -80,6 +82,7 @@ struct LinkConfig {
   Milliseconds first_backoff{250};
   Milliseconds longest_backoff{30'000};
   Milliseconds patience{60'000};  // how long a run waits for a link that it cannot do without
+  bool skip_unreachable_tools = false;  // tell the model, instead of waiting
 };
 
 struct OutboxConfig {
@@ -89,7 +92,7 @@ struct OutboxConfig {
 };
 
 struct Budget {
-  std::int64_t steps = 50;
+  std::int64_t steps = 250;
   std::int64_t tokens = 0;  // 0 is no limit
   Milliseconds time{0};
 };
@@ -100,6 +103,7 @@ struct Rule {
   std::string task;    // matches the task
   std::string after;   // the tool that was called last; empty for a rule that opens the run
   std::string result;  // matches that tool's result
+  bool failed = false;  // that tool's call failed
   std::string call;    // either call this tool
   std::string arguments = "{}";
   std::optional<std::string> answer;  // or finish
@@ -153,8 +157,29 @@ struct Config {
   std::filesystem::path folder;  // what its relative paths start from
 };
 
+// What a command line adds to a configuration, or is all of one.
+struct ConfigFlags {
+  std::string model_url;
+  std::string model_name;
+  std::string api_key_env;
+  std::vector<std::string> mcp;  // shell commands or URLs
+  std::vector<std::string> idempotent;
+  std::vector<std::string> allow;
+  std::string strategy;
+  std::optional<std::int64_t> context_tokens;
+  std::optional<std::int64_t> steps;
+
+  bool operator==(const ConfigFlags&) const = default;
+};
+
+bool is_http_url(std::string_view text);
+
 // `origin` names the text in messages.
-Config parse_config(std::string_view toml, const std::filesystem::path& folder, const std::string& origin);
-Config load_config(const std::filesystem::path& file);
+Config parse_config(std::string_view toml, const std::filesystem::path& folder, const std::string& origin,
+                    const ConfigFlags& flags = {});
+Config load_config(const std::filesystem::path& file, const ConfigFlags& flags = {});
+
+// $TERCET_AGENT_STATE, or tercet/agent in the user's state folder.
+std::filesystem::path default_state_folder();
 
 }  // namespace tercet::agent
