@@ -21,7 +21,11 @@ struct Url {
   std::string scheme;
   std::string host;  // in lower case; an IPv6 address is in brackets
   std::uint16_t port = 0;
+  std::string path;
 };
+
+// Whether a host, as a URL spells it, is this machine.
+bool is_loopback(const std::string& host);
 
 // The hosts that a deployment may talk to.
 class Boundary {
@@ -31,13 +35,10 @@ class Boundary {
   Boundary() = default;
   explicit Boundary(const std::vector<std::string>& entries);
 
-  // Fault::invalid, naming `role` ("the model") and the host, if the URL is outside. It looks nothing up: a name that
-  // only its address can admit passes here, and is checked when a connection is made.
+  // Fault::invalid, naming `role` ("the model") and the host, if the URL is outside. Nothing is looked up, so a name
+  // is inside only by its name, wherever it may point.
   void require(std::string_view role, const std::string& url) const;
-
-  bool admits_name(const Url& url) const;
-  bool admits_address(const IpAddress& address, std::uint16_t port) const;
-  [[noreturn]] void refuse(std::string_view role, const Url& url) const;
+  bool admits(const Url& url) const;
 
  private:
   struct Name {
@@ -52,7 +53,6 @@ class Boundary {
 
   void add(const std::string& entry);
 
-  std::string written_;
   std::vector<Name> names_;
   std::vector<Range> ranges_;
 };

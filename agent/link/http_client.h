@@ -31,6 +31,12 @@ class NetworkError : public Error {
   bool maybe_delivered_;
 };
 
+// The peer answered, at more length than the call allows.
+class ReplyTooLarge : public Error {
+ public:
+  explicit ReplyTooLarge(const std::string& message) : Error(Fault::invalid, message) {}
+};
+
 struct HttpCall {
   std::string method = "GET";
   std::string url;
@@ -38,7 +44,7 @@ struct HttpCall {
   std::string body{};
   std::chrono::milliseconds timeout = std::chrono::seconds(60);  // for all of it, redirects too
   std::chrono::milliseconds connect_timeout = std::chrono::seconds(5);
-  std::size_t max_reply_bytes = std::size_t{64} << 20;  // a longer reply is Fault::invalid
+  std::size_t max_reply_bytes = std::size_t{64} << 20;
   // libcurl sends a request again when a kept connection dies under it, so only a repeatable call may use one.
   bool repeatable = false;
   std::function<bool()> cancelled{};  // asked at least once a second; true ends the call with a NetworkError
@@ -51,6 +57,7 @@ struct HttpReply {
 
   bool ok() const { return status >= 200 && status < 300; }
   bool is_event_stream() const;
+  std::string summary() const;  // the status and the start of the body, for a message
 };
 
 // The value of the environment variable that a configuration names for `role`'s key. Fault::invalid if it has none.
@@ -59,7 +66,7 @@ std::string secret_from(const std::string& variable, std::string_view role);
 HttpHeaders bearer_from(const std::string& variable, std::string_view role);
 
 // Any status is a reply. Redirects are followed (five at most; only 307 and 308 unless the call is a GET), and the
-// caller's headers go to the first origin only. A URL or redirect outside the boundary is Fault::invalid, and nothing
+// caller's keys go to the first origin only. A URL or redirect outside the boundary is Fault::invalid, and nothing
 // is sent to it. Threads may share a client.
 class HttpClient {
  public:

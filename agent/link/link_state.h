@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bitset>
 #include <chrono>
 #include <cstdint>
 #include <optional>
@@ -17,11 +18,14 @@ std::string_view to_string(LinkState state);
 
 // One link's state, from the outcomes of attempts to use it. It reads no clock and does no I/O.
 //
-//   online ──failures──> degraded ──more failures──> offline ──a success──> transitioning ──successes──> online
-//                            └──successes──> online      ^────────a failure───────┘
+//   online        -> degraded       two of the last eight attempts failed
+//   degraded      -> offline        enough failures in a row, over at least the debounce time
+//   offline       -> transitioning  a success
+//   transitioning -> offline        a failure
+//   degraded, transitioning -> online   enough successes in a row, over at least the debounce time
 class LinkMonitor {
  public:
-  LinkMonitor(const LinkConfig& config, std::uint64_t seed);
+  LinkMonitor(const LinkConfig& config, std::uint64_t seed, LinkState state = LinkState::online);
 
   // Each returns the new state if it changed.
   std::optional<LinkState> succeeded(Deadline now);
@@ -32,11 +36,14 @@ class LinkMonitor {
 
  private:
   std::optional<LinkState> enter(LinkState state);
+  bool extend_streak(bool success, Deadline now, std::int64_t needed);
 
   LinkConfig config_;
   std::mt19937_64 random_;
-  LinkState state_ = LinkState::online;
-  std::int64_t streak_ = 0;  // successes in a row, or minus the failures
+  LinkState state_;
+  std::bitset<8> recent_failures_;
+  bool streak_succeeds_ = true;
+  std::int64_t streak_ = 0;
   Deadline streak_began_{};
   std::chrono::milliseconds backoff_{0};
   Deadline next_attempt_{};

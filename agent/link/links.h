@@ -41,7 +41,6 @@ class Links {
   struct Link {
     LinkMonitor monitor;
     std::string cause{};
-    bool noted = false;
   };
 
   void record(const std::string& name, const std::string* failure);
