@@ -6,3 +6,5 @@ target_compile_definitions(tercet_agent_http PUBLIC TERCET_VERSION="${PROJECT_VE
 tercet_agent_part(link
   SOURCES link_state.cpp links.cpp outbox.cpp outbox_wire.cpp receiver.cpp
   LIBRARIES tercet_agent_http tercet_agent_store)
+
+tercet_agent_test(link SOURCES link_http_test.cpp link_outbox_test.cpp link_state_test.cpp LIBRARIES tercet_agent_link)

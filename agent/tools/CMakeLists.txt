@@ -5,3 +5,5 @@ tercet_agent_part(tools
           mcp_stdio.cpp mcp_wire.cpp peer_call.cpp sandbox_client.cpp sandbox_tools.cpp schema.cpp schema_scalars.cpp
           toolbox.cpp
   LIBRARIES tercet_agent_link ${TERCET_RE2_LIBRARY})
+
+tercet_agent_test(tools SOURCES tools_mcp_test.cpp tools_schema_test.cpp LIBRARIES tercet_agent_tools)
