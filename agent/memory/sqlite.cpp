@@ -38,6 +38,7 @@ void SqlRows::bind(int position, Blob value) {
 }
 
 bool SqlRows::next() {
+  errno = 0;
   const int result = sqlite3_step(statement_.get());
   database_->check(result);
   return result == SQLITE_ROW;
@@ -74,11 +75,13 @@ void Sqlite::throw_damaged(const std::string& what) const {
 
 void Sqlite::check(int result) const {
   if (result == SQLITE_OK || result == SQLITE_ROW || result == SQLITE_DONE) return;
+  const int last_errno = errno;
   std::string what = sqlite3_errmsg(connection_.get());
   // The statements are fixed, so a plain error means that a table is not as it was made.
   if (result == SQLITE_CORRUPT || result == SQLITE_NOTADB || result == SQLITE_ERROR) throw_damaged(what);
   const bool from_system = result == SQLITE_IOERR || result == SQLITE_CANTOPEN;
-  const int cause = from_system ? sqlite3_system_errno(connection_.get()) : 0;
+  // SQLite does not keep the cause of a failed commit.
+  const int cause = from_system ? last_errno : 0;
   if (result == SQLITE_FULL || cause == ENOSPC || cause == EDQUOT || cause == EFBIG ||
       (from_system && has_no_room(file_)))
     throw Error(Fault::no_space, "cannot write " + file_.string() +

@@ -14,7 +14,7 @@ std::int64_t checksum_of(std::string_view peer, const Message& message) {
 // From the columns peer, priority, key, body, number, time and checksum.
 template <class Message>
 Message read_message(const Sqlite& database, const SqlRows& row) {
-  Message message{row.text(0), static_cast<int>(row.integer(1)), row.text(2), row.text(3), row.integer(4),
+  Message message{row.text(0),   static_cast<int>(row.integer(1)), row.text(2), row.text(3), row.integer(4),
                   row.integer(5)};
   if (checksum_of(row.bytes(0), message) != row.integer(6))
     database.throw_damaged("message " + std::to_string(message.number) + " does not match its checksum");

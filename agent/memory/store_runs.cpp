@@ -20,7 +20,8 @@ std::int64_t lock_offset(std::string_view run) { return 1 + short_hash(run) / 2;
 void check_run_id(const std::string& id) {
   constexpr std::string_view kAllowed = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789._:-";
   if (id.size() > kMaxRunId || id.find_first_not_of(kAllowed) != std::string::npos)
-    throw Error(Fault::invalid, "a run's id is up to 200 letters, digits and . _ : -, not \"" + id.substr(0, 220) + '"');
+    throw Error(Fault::invalid,
+                "a run's id is up to 200 letters, digits and . _ : -, not \"" + id.substr(0, 220) + '"');
 }
 
 Fd lock_run(const std::filesystem::path& folder, std::string_view id) {
@@ -226,7 +227,8 @@ Verified Store::verify() const {
     const std::scoped_lock lock(state_->mutex);
     Sqlite& database = state_->database;
     database.check_integrity();
-    if (database.integer("SELECT (SELECT count(*) FROM records) > (SELECT total(position - fork_position) FROM runs)") != 0)
+    if (database.integer(
+            "SELECT (SELECT count(*) FROM records) > (SELECT total(position - fork_position) FROM runs)") != 0)
       database.throw_damaged("it holds records that belong to no run");
     for (SqlRows rows = database.query("SELECT *, '' FROM runs ORDER BY number"); rows.next();)
       all.push_back(read_run(rows).info);
