@@ -34,6 +34,10 @@ std::optional<LinkState> noted_state(const Store& store, const std::string& key)
 
 }  // namespace
 
+std::string link_remark(const LinkReport& link) {
+  return "link " + link.name + " is " + std::string(to_string(link.state)) + (link.cause.empty() ? "" : ": ") + link.cause;
+}
+
 Links::Links(const LinkConfig& config, Store& store, Observer on_change)
     : config_(config), store_(store), on_change_(std::move(on_change)) {}
 

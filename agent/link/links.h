@@ -20,6 +20,8 @@ struct LinkReport {
   std::string cause;  // the latest failure, unless it is online
 };
 
+std::string link_remark(const LinkReport& link);  // "link model is offline: CAUSE"
+
 // Every link of a process, by name. Each change of state is noted in the store. Threads may share it.
 class Links {
  public:

@@ -50,6 +50,7 @@ std::optional<ToolResult> task_result(const Json& task) {
     if (text.empty()) text = remark;
     return ToolResult{Outcome::done, text.empty() ? last_agent_words(task) : text};
   }
+  if (field_of(field_of(task, "metadata"), kInDoubtField) == true) return ToolResult{Outcome::in_doubt, remark};
   if (state == "TASK_STATE_INPUT_REQUIRED")
     return ToolResult{Outcome::done, "The agent asks: " + remark + "\nTo answer, call it again with reply_to = \"" +
                                          text_of(task, "id") + "\"."};

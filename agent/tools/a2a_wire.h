@@ -10,6 +10,8 @@
 namespace tercet::agent {
 
 inline constexpr const char* kAgentCardPath = "/.well-known/agent-card.json";
+// In a task's metadata: what it waits for is an operator's verdict on a call, which no model may give.
+inline constexpr const char* kInDoubtField = "tercet/inDoubt";
 
 Json text_message(const std::string& id, const char* role, const std::string& text);
 // The parts of a message or an artifact. Data is given as JSON, and a file by its name.
