@@ -29,7 +29,7 @@ function(tercet_agent_test name)
   endif()
 endfunction()
 
-set(TERCET_AGENT_PARTS memory link tools model loop cli CACHE STRING "")
+set(TERCET_AGENT_PARTS memory link tools model loop deploy cli CACHE STRING "")
 foreach(part IN LISTS TERCET_AGENT_PARTS)
   add_subdirectory(${part})
 endforeach()

@@ -19,6 +19,9 @@ class StateOptions {
   // The file's, or the defaults, with `state` set to the folder that was chosen.
   Config config(const ConfigFlags& flags = {}) const;
 
+  // The run that a command's words name, or empty. A word that ends in .toml is the configuration, as it is for `run`.
+  std::string run_among(const std::vector<std::string>& words);
+
   std::filesystem::path state;
   std::filesystem::path config_file;
 };
@@ -27,6 +30,7 @@ class StateOptions {
 void add_run_commands(CLI::App& program);
 void add_inspection_commands(CLI::App& program);
 void add_memory_commands(CLI::App& program);
+void add_bench_command(CLI::App& program);
 void add_serve_command(CLI::App& program);
 void add_deployment_commands(CLI::App& program);
 

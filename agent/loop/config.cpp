@@ -9,6 +9,7 @@
 #include "link/boundary.h"
 #include "loop/config_agents.h"
 #include "loop/toml_section.h"
+#include "memory/decoding.h"
 
 namespace tercet::agent {
 namespace {
@@ -123,6 +124,7 @@ OutboxConfig read_outbox(TomlSection& section) {
   OutboxConfig outbox;
   section.variable_name("api_key_env", outbox.api_key_env);
   section.seconds("linger", outbox.linger);
+  section.flag("tool", outbox.tool);
   required_url(section, outbox.url);
   return outbox;
 }
@@ -170,8 +172,16 @@ void read_file_sections(TomlSection& file, Config& config) {
 template <class Container>
 Container& entry_of(toml::table& table, std::string_view key) {
   auto* entry = table.emplace<Container>(key).first->second.template as<Container>();
-  if (entry == nullptr) throw Error(Fault::invalid, "the flags cannot add to " + std::string(key) + " as it is written");
+  if (entry == nullptr)
+    throw Error(Fault::invalid, "the flags cannot add to " + std::string(key) + " as it is written");
   return *entry;
+}
+
+void add_once(toml::table& table, std::string_view key, const std::string& value) {
+  if (const auto single = table[key].value<std::string>()) table.insert_or_assign(key, toml::array{*single});
+  auto& values = entry_of<toml::array>(table, key);
+  const auto same = [&value](const toml::node& other) { return other.value<std::string>() == value; };
+  if (std::none_of(values.begin(), values.end(), same)) values.push_back(value);
 }
 
 // Flags become settings, so that a run's stored configuration is all that `resume` needs.
@@ -185,21 +195,32 @@ void apply_flags(const ConfigFlags& flags, toml::table& file) {
   if (flags.context_tokens) set("model", "context_tokens", *flags.context_tokens);
   if (flags.steps) set("budget", "steps", *flags.steps);
   if (!flags.strategy.empty()) set("agent", "strategy", flags.strategy);
-  for (const std::string& host : flags.allow) {
-    entry_of<toml::array>(entry_of<toml::table>(file, "boundary"), "allow").push_back(host);
+  if (const auto& embedder = flags.embedder) {
+    for (const auto& [key, value] : std::map<std::string, std::string>{{"path", embedder->path},
+                                                                       {"runtime", embedder->runtime},
+                                                                       {"url", embedder->url},
+                                                                       {"name", embedder->name},
+                                                                       {"api_key_env", embedder->api_key_env}}) {
+      if (!value.empty()) set("embedder", key, value);
+    }
   }
+  for (const std::string& host : flags.allow) add_once(entry_of<toml::table>(file, "boundary"), "allow", host);
   for (const std::string& server : flags.mcp) {
-    entry_of<toml::array>(file, "mcp").push_back(toml::table{{is_http_url(server) ? "url" : "command", server}});
+    auto& servers = entry_of<toml::array>(file, "mcp");
+    const char* key = is_http_url(server) ? "url" : "command";
+    const auto same = [&](const toml::node& other) { return other.at_path(key) == server; };
+    if (std::none_of(servers.begin(), servers.end(), same)) servers.push_back(toml::table{{key, server}});
   }
   for (const std::string& tool : flags.idempotent) {
-    for (toml::node& server : entry_of<toml::array>(file, "mcp")) {
-      if (server.is_table()) entry_of<toml::array>(*server.as_table(), "idempotent").push_back(tool);
+    auto& servers = entry_of<toml::array>(file, "mcp");
+    if (servers.size() != 1 || !servers[0].is_table()) {
+      throw Error(Fault::invalid, "--idempotent needs exactly one MCP server; for several, use a configuration file");
     }
+    add_once(*servers[0].as_table(), "idempotent", tool);
   }
 }
 
 toml::table parse_toml(std::string_view text, const std::string& origin) {
-  if (text.size() > kMaxConfigBytes) throw Error(Fault::invalid, origin + " is larger than 4 MiB");
   try {
     return toml::parse(text);
   } catch (const toml::parse_error& error) {
@@ -229,13 +250,23 @@ Config parse_config(std::string_view toml, const std::filesystem::path& folder, 
 }
 
 Config load_config(const std::filesystem::path& file, const ConfigFlags& flags) {
-  if (std::filesystem::is_directory(file)) throw Error(Fault::invalid, file.string() + " is a folder, not a TOML file");
-  return parse_config(read_file(file), std::filesystem::absolute(file).parent_path(), file.string(), flags);
+  std::error_code unreadable;  // read_file says why
+  if (std::filesystem::is_directory(file, unreadable)) {
+    throw Error(Fault::invalid, file.string() + " is a folder, not a TOML file");
+  }
+  if (std::filesystem::file_size(file, unreadable) > kMaxConfigBytes && !unreadable) {
+    throw Error(Fault::invalid, file.string() + " is larger than 4 MiB, which no configuration is");
+  }
+  const auto decoded = decode_text(read_file(file));
+  if (!decoded) throw Error(Fault::invalid, file.string() + " is not text");
+  if (!decoded->guess.empty()) throw Error(Fault::invalid, file.string() + " is not UTF-8, as TOML must be");
+  return parse_config(decoded->text, std::filesystem::absolute(file).parent_path(), file.string(), flags);
 }
 
 std::filesystem::path default_state_folder() {
-  for (const auto& [variable, below] : {std::pair{"TERCET_AGENT_STATE", ""}, std::pair{"XDG_STATE_HOME", "/tercet/agent"},
-                                        std::pair{"HOME", "/.local/state/tercet/agent"}}) {
+  for (const auto& [variable, below] :
+       {std::pair{"TERCET_AGENT_STATE", ""}, std::pair{"XDG_STATE_HOME", "/tercet/agent"},
+        std::pair{"HOME", "/.local/state/tercet/agent"}}) {
     const char* value = secure_getenv(variable);
     if (value != nullptr && *value != '\0') return std::filesystem::absolute(std::string(value) + below);
   }

@@ -35,11 +35,13 @@ struct ModelConfig {
 };
 
 struct EmbedderConfig {
-  std::filesystem::path path;  // a local model's folder
+  std::filesystem::path path;     // a local model's folder
   std::filesystem::path runtime;  // ONNX Runtime's library, if it is in no usual place
-  std::string url;             // or an OpenAI-compatible server
+  std::string url;                // or an OpenAI-compatible server
   std::string name;
   std::string api_key_env;
+
+  bool operator==(const EmbedderConfig&) const = default;
 };
 
 struct MemoryConfig {
@@ -81,7 +83,7 @@ struct LinkConfig {
   Milliseconds debounce{1000};
   Milliseconds first_backoff{250};
   Milliseconds longest_backoff{30'000};
-  Milliseconds patience{60'000};  // how long a run waits for a link that it cannot do without
+  Milliseconds patience{60'000};        // how long a run waits for a link that it cannot do without
   bool skip_unreachable_tools = false;  // tell the model, instead of waiting
 };
 
@@ -89,6 +91,7 @@ struct OutboxConfig {
   std::string url;
   std::string api_key_env;
   Milliseconds linger{5000};  // how long a finished run goes on sending
+  bool tool = false;          // offer the model `send_update`
 };
 
 struct Budget {
@@ -100,11 +103,11 @@ struct Budget {
 // Decides a step without the model. Conditions are regular expressions; their groups fill $1 or ${name} in the action.
 struct Rule {
   std::string name;
-  std::string task;    // matches the task
-  std::string after;   // the tool that was called last; empty for a rule that opens the run
-  std::string result;  // matches that tool's result
+  std::string task;     // matches the task
+  std::string after;    // the tool that was called last; empty for a rule that opens the run
+  std::string result;   // matches that tool's result
   bool failed = false;  // that tool's call failed
-  std::string call;    // either call this tool
+  std::string call;     // either call this tool
   std::string arguments = "{}";
   std::optional<std::string> answer;  // or finish
 };
@@ -168,6 +171,7 @@ struct ConfigFlags {
   std::string strategy;
   std::optional<std::int64_t> context_tokens;
   std::optional<std::int64_t> steps;
+  std::optional<EmbedderConfig> embedder;
 
   bool operator==(const ConfigFlags&) const = default;
 };

@@ -1,6 +1,7 @@
 #include "loop/config_agents.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "common/encoding.h"
 #include "common/error.h"
@@ -73,9 +74,8 @@ void read_limits_and_help(TomlSection& parent, AgentConfig& agent) {
     section->flag("grounded", help.grounded);
     section->text("fallback", help.fallback);
     section->finish();
-    check_template(*section, "fallback", [&] {
-      fill_template(help.fallback.value_or(""), {{"task", ""}, {"result", ""}, {"reason", ""}});
-    });
+    check_template(*section, "fallback",
+                   [&] { fill_template(help.fallback.value_or(""), {{"task", ""}, {"result", ""}, {"reason", ""}}); });
   }
   for (TomlSection& rule : parent.sections("rule")) help.rules.push_back(read_rule(rule, help.rules.size() + 1));
   for (TomlSection& policy : parent.sections("policy")) {

@@ -6,15 +6,10 @@
 
 #include "common/error.h"
 #include "common/json.h"
+#include "loop/wording.h"
 
 namespace tercet::agent {
 namespace {
-
-std::string shell_quoted(std::string_view text) {
-  std::string quoted = "'";
-  for (const char character : text) quoted += character == '\'' ? std::string("'\\''") : std::string(1, character);
-  return quoted + "'";
-}
 
 std::string placeholder_value(std::string_view placeholder, const Captures& values) {
   constexpr std::string_view kShell = ":shell";
@@ -25,7 +20,7 @@ std::string placeholder_value(std::string_view placeholder, const Captures& valu
     throw Error(Fault::invalid,
                 "uses ${" + std::string(placeholder) + "}, which no pattern captures; write $$ for a dollar sign");
   }
-  return quote ? shell_quoted(value->second) : value->second;
+  return quote ? shell_word(value->second) : value->second;
 }
 
 }  // namespace

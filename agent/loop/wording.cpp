@@ -1,6 +1,7 @@
 #include "loop/wording.h"
 
 #include <algorithm>
+#include <cctype>
 
 #include "common/encoding.h"
 
@@ -23,6 +24,16 @@ std::string one_line(std::string_view text, std::size_t max_bytes) {
   std::string line(text.substr(0, character_start(text, max_bytes)));
   std::ranges::replace_if(line, [](unsigned char byte) { return byte < 0x20 || byte == 0x7F; }, ' ');
   return line.size() < text.size() ? line + "..." : line;
+}
+
+std::string shell_word(std::string_view text) {
+  const auto plain = [](unsigned char byte) {
+    return (byte < 0x80 && std::isalnum(byte) != 0) || byte == '/' || byte == '.' || byte == '_' || byte == '-';
+  };
+  if (!text.empty() && std::ranges::all_of(text, plain)) return std::string(text);
+  std::string quoted = "'";
+  for (const char character : text) quoted += character == '\'' ? std::string(R"('\'')") : std::string(1, character);
+  return quoted + "'";
 }
 
 }  // namespace tercet::agent
