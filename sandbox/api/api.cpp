@@ -9,6 +9,7 @@
 #include "api/proxy.h"
 #include "api/requests.h"
 #include "api/routes.h"
+#include "common/text.h"
 
 namespace tercet::sandbox {
 namespace {
