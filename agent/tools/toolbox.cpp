@@ -44,6 +44,7 @@ std::set<std::string> built_in_names(const Config& config) {
   if (config.sandbox)
     for (const ToolDescription& tool : SandboxTools::describe(*config.sandbox)) names.insert(tool.name);
   if (config.memory.embedder && config.memory.tools) names.insert({"remember", "recall"});
+  if (config.outbox && config.outbox->tool) names.insert("send_update");
   for (const AgentConfig& agent : config.agents) names.insert(agent.delegates.begin(), agent.delegates.end());
   return names;
 }
