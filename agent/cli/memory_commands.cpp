@@ -92,7 +92,7 @@ std::vector<Document> documents_from(const std::string& input, const RememberOpt
   const ReadingOptions reading{options.encoding, options.name, options.jsonl, print_memory_notice};
   if (input == "-") {
     const std::string bytes = standard_input_bytes();
-    if (is_blank(bytes)) throw Error(Fault::invalid, "there is no text on standard input");
+
     return documents_in(bytes, options.name.empty() ? name_for_text(bytes) : options.name, options.jsonl, reading);
   }
   std::error_code not_a_path;
@@ -111,6 +111,7 @@ void add_documents(const RememberOptions& options) {
   std::vector<Document> documents;
   for (const std::string& input : options.inputs)
     std::ranges::move(documents_from(input, options), std::back_inserter(documents));
+  if (documents.empty()) throw Error(Fault::invalid, "there is no text to remember; --forget deletes documents");
   const std::string only_name = documents.size() == 1 ? documents.front().name : "";
   const Config config = options.config();
   Store store(config.state);
@@ -125,7 +126,7 @@ void add_documents(const RememberOptions& options) {
   for (const auto& [what, count] : report.items())
     if (count != 0) summary += (summary.empty() ? "" : ", ") + count.dump() + ' ' + what;
   if (!only_name.empty()) report["name"] = only_name;
-  if (summary.empty()) summary = "nothing added";
+
   std::cout << (options.json ? dump_json(report) : summary + (only_name.empty() ? "" : ": " + only_name)) << '\n';
 }
 

@@ -67,7 +67,7 @@ std::string unmarked_utf16(std::string_view bytes) {
   std::array<std::size_t, 2> zeros{};
   for (std::size_t at = 0; at < bytes.size(); ++at) zeros.at(at % 2) += bytes[at] == '\0' ? 1 : 0;
   const auto [fewer, more] = std::ranges::minmax(zeros);
-  if (bytes.size() % 2 != 0 || more < bytes.size() / 20 || fewer * 10 >= more) return {};
+  if (bytes.size() % 2 != 0 || more < 2 + bytes.size() / 20 || fewer * 10 >= more) return {};
   return zeros[0] > zeros[1] ? "UTF-16BE" : "UTF-16LE";
 }
 
@@ -83,8 +83,7 @@ bool looks_binary(std::string_view bytes) {
   const auto controls = std::ranges::count_if(bytes, [](char byte) {
     return static_cast<unsigned char>(byte) < ' ' && "\t\n\v\f\r\x1a\x1b"sv.find(byte) == std::string_view::npos;
   });
-  return bytes.find('\0') != std::string_view::npos || controls > 1 + std::ssize(bytes) / 50 ||
-         bytes.starts_with("%PDF-");
+  return controls > 1 + std::ssize(bytes) / 50 || bytes.starts_with("%PDF-");
 }
 
 std::string with_plain_line_ends(std::string_view text) {
@@ -94,6 +93,8 @@ std::string with_plain_line_ends(std::string_view text) {
     // Files that were joined keep their marks.
     if ((plain.empty() || plain.back() == '\n') && text.substr(at).starts_with(kByteOrderMarks[0].first))
       at += 2;
+    else if (text[at] == '\0')
+      continue;
     else if (text[at] != '\r')
       plain += text[at];
     else if (!text.substr(at + 1).starts_with('\n') && !text.substr(at + 1).starts_with("\r\n"))
@@ -116,8 +117,10 @@ std::optional<DecodedText> decode_text(std::string_view bytes, const std::string
   if (known.empty()) known = decoded.guess = unmarked_utf16(bytes);
   if (known.empty() && looks_binary(bytes)) return std::nullopt;
   if (known.empty()) known = valid_prefix(bytes) == bytes.size() ? "UTF-8" : decoded.guess = guess_encoding(bytes);
-  decoded.text = with_plain_line_ends(to_utf8(bytes, known));
-  return looks_binary(decoded.text) ? std::nullopt : std::optional(std::move(decoded));
+  const std::string text = to_utf8(bytes, known);
+  if (looks_binary(text)) return std::nullopt;
+  decoded.text = with_plain_line_ends(text);
+  return decoded;
 }
 
 std::string valid_utf8(std::string_view bytes) {

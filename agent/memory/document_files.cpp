@@ -21,16 +21,21 @@ std::string suffix_of(const std::filesystem::path& file) { return lower_case(fil
 bool has_jsonl_suffix(const std::filesystem::path& file) {
   return suffix_of(file) == ".jsonl" || suffix_of(file) == ".ndjson";
 }
-std::string shown(const Json& value) { return value.is_string() ? value.get<std::string>() : dump_json(value); }
+std::string shown(const Json& value) {
+  if (value.is_null()) return {};
+  return value.is_string() ? value.get<std::string>() : dump_json(value);
+}
 
 const Json* field_of(const Json& record, std::initializer_list<std::string_view> names) {
   for (const std::string_view name : names)
     for (const auto& [key, value] : record.items())
-      if (equal_in_any_case(trim_space(key), name) && !value.is_null()) return &value;
+      if (equal_in_any_case(trim_space(key), name)) return &value;
   return nullptr;
 }
 
-// Its title and text, or failing those all of its fields.
+const Json* id_of(const Json& record) { return record.is_object() ? field_of(record, {"id", "_id"}) : nullptr; }
+
+// Its title and text, or failing those all of its fields but the id.
 std::string text_of(const Json& record) {
   if (record.is_string()) return record;
   if (!record.is_object()) throw Error(Fault::invalid, "a record must be an object or a string");
@@ -38,29 +43,37 @@ std::string text_of(const Json& record) {
   if (const Json* body = field_of(record, {"text", "content", "body", "page_content"}))
     return (title != nullptr ? shown(*title) + '\n' : "") + shown(*body);
   std::string text;
-  for (const auto& [key, value] : record.items()) text += key + ": " + shown(value) + '\n';
+  for (const auto& [key, value] : record.items())
+    if (&value != id_of(record)) text += key + ": " + shown(value) + '\n';
   return text;
 }
 
-std::vector<Document> records_in(std::string_view text, const std::string& source) {
+std::vector<Document> records_in(std::string_view text, const std::string& source, const ReadingOptions& options) {
   std::vector<Document> documents;
   std::map<std::string, std::size_t> line_of;
+  std::vector<std::size_t> lines_without_text;
   std::size_t line = 0;
   for (const std::string_view json : split_text(text, '\n')) {
     ++line;
     if (is_blank(json)) continue;
     try {
       const Json record = parse_json(json, kMaxRecordDepth);
-      const Json* id = record.is_object() ? field_of(record, {"id", "_id"}) : nullptr;
-      const std::string name = id != nullptr ? shown(*id) : "record-" + std::to_string(documents.size() + 1);
+      std::string name = id_of(record) != nullptr ? shown(*id_of(record)) : "";
+      if (name.empty()) name = "record-" + std::to_string(line_of.size() + 1);
       if (const auto [first, is_new] = line_of.emplace(name, line); !is_new)
         throw Error(Fault::invalid, "line " + std::to_string(first->second) + " already has the id " + name);
-      documents.push_back({std::string(source).append("#").append(name), text_of(record), source});
+      if (std::string body = text_of(record); is_blank(body))
+        lines_without_text.push_back(line);
+      else
+        documents.push_back({std::string(source).append("#").append(name), std::move(body), source});
     } catch (const Error& error) {
-      throw Error(Fault::invalid, "line " + std::to_string(line) + ": " + error.what());
+      throw Error(Fault::invalid,
+                  "line " + std::to_string(line) + ": " + error.what() + " (JSONL has one record on each line)");
     }
   }
-  if (documents.empty()) documents.push_back({source, "", source});
+  if (!lines_without_text.empty())
+    options.notice("left out " + std::to_string(lines_without_text.size()) + " records of " + source +
+                   " that have no text, the first on line " + std::to_string(lines_without_text.front()));
   return documents;
 }
 
@@ -102,8 +115,12 @@ std::vector<Document> documents_in(std::string_view bytes, const std::string& so
   std::optional<DecodedText> decoded = decode_text(bytes, options.encoding);
   if (!decoded) throw Error(Fault::invalid, "it is not text. Documents are plain text, Markdown or JSONL");
   if (!decoded->guess.empty()) options.notice("read " + source + " as " + decoded->guess + "; if not, give --encoding");
-  if (is_blank(decoded->text)) options.notice(source + " is empty");
-  if (is_jsonl) return records_in(decoded->text, source);
+  // A failed export leaves an empty file, which must not wipe out what it held before.
+  if (is_blank(decoded->text)) {
+    options.notice("left out " + source + ": it is empty");
+    return {};
+  }
+  if (is_jsonl) return records_in(decoded->text, source, options);
   return {{source, std::move(decoded->text), source}};
 } catch (const Error& error) {
   throw Error(error.fault(), source + ": " + error.what());

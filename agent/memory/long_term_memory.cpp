@@ -6,11 +6,13 @@
 #include <mutex>
 #include <set>
 #include <thread>
+#include <utility>
 
 #include "common/sha256.h"
 #include "memory/byte_lock.h"
 #include "memory/decoding.h"
 #include "memory/document_log.h"
+#include "memory/embedding_work.h"
 #include "memory/passage_search.h"
 
 namespace tercet::agent {
@@ -20,10 +22,7 @@ using namespace std::chrono_literals;
 
 constexpr std::string_view kIndexFormat = "1";
 constexpr std::size_t kMaxNameBytes = 4096;
-constexpr std::size_t kPassagesAtOnce = 124;
-constexpr std::size_t kMaxQueryBytes = 8 * kMaxPassageBytes;
 constexpr auto kPatienceWithIndexer = 2s;
-constexpr auto kBetweenNotices = 5s;
 
 // Bytes of the lock file. The first is held briefly, to extend the log or follow it; the second while embedding.
 constexpr std::int64_t kLogLock = 0;
@@ -36,7 +35,7 @@ void check_and_clean(Document& document) {
   document.text = valid_utf8(document.text);
   document.source = valid_utf8(document.source);
   document.name = document.name.empty() ? name_for_text(document.text) : valid_utf8(document.name);
-  if (is_blank(document.text) && document.source.empty()) throw Error(Fault::invalid, "there is no text to remember");
+  if (is_blank(document.text)) throw Error(Fault::invalid, "there is no text to remember");
 }
 
 }  // namespace
@@ -103,7 +102,7 @@ class LongTermMemory::State {
     require_same_embedder();
     if (index_->next_waiting(0) != 0) index_waiting();
     const auto before_embedding = Clock::now();
-    const Embedding vector = embed_query(query);
+    const Embedding vector = embed_query(*embedder_, query);
     times.embedding = Clock::now() - before_embedding;
     std::vector<Recalled> found = search().nearest(vector, count);
     times.rest = Clock::now() - start - times.embedding;
@@ -217,7 +216,7 @@ class LongTermMemory::State {
     std::map<std::string, const Document*> latest;
     for (const Document& document : documents) {
       if (!document.source.empty()) sources.insert(document.source);
-      if (!is_blank(document.text)) latest[document.name] = &document;
+      latest[document.name] = &document;
     }
     std::vector<Entry> entries;
     for (const std::string& source : sources)
@@ -225,7 +224,7 @@ class LongTermMemory::State {
         if (!latest.contains(name)) entries.push_back(entry_for(DocumentChange{{name}, true}));
     counts.deleted = std::ssize(entries);
     for (Document& document : documents) {
-      if (const auto kept = latest.find(document.name); kept == latest.end() || kept->second != &document) continue;
+      if (latest.at(document.name) != &document) continue;
       const PassageIndex::Match match = index_->compare(document);
       if (match == PassageIndex::Match::same) {
         ++counts.unchanged;
@@ -235,22 +234,6 @@ class LongTermMemory::State {
       entries.push_back(entry_for(DocumentChange{std::move(document)}));
     }
     return entries;
-  }
-
-  std::vector<Passage> split(std::string_view text) const {
-    return split_passages(text, [&](std::string_view passage) { return embedder_->fits(passage); });
-  }
-
-  // A query that is longer than the model reads is the mean of its passages.
-  Embedding embed_query(std::string_view query) {
-    std::vector<std::string> texts;
-    for (Passage& passage : split(valid_utf8(query.substr(0, kMaxQueryBytes))))
-      texts.push_back(std::move(passage.text));
-    if (texts.empty()) texts.emplace_back(".");
-    std::vector<Embedding> vectors = embedder_->embed(texts);
-    Embedding sum(vectors.front().size());
-    for (const Embedding& vector : vectors) std::ranges::transform(sum, vector, sum.begin(), std::plus{});
-    return unit_vector(std::move(sum));
   }
 
   // A process that is busy with a long list will get to ours too, so nobody waits long for it.
@@ -266,37 +249,7 @@ class LongTermMemory::State {
               " documents cannot be found yet");
       return;
     }
-    next_notice_ = Clock::now() + kBetweenNotices;
-    while (index_->next_waiting(0) != 0) {
-      std::vector<SplitDocument> some;
-      std::size_t passages = 0;
-      for (auto position = index_->next_waiting(0); position != 0 && passages < kPassagesAtOnce;
-           position = index_->next_waiting(position)) {
-        some.push_back({position, split(change_in(store_.record(kDocumentChain, position)).document.text)});
-        passages += some.back().passages.size();
-      }
-      embed_new_passages(some);
-      index_->publish(some);
-    }
-    index_->drop_unused_vectors();
-  }
-
-  void embed_new_passages(const std::vector<SplitDocument>& documents) {
-    std::vector<std::string> texts;
-    const auto flush = [&] {
-      index_->add_vectors(texts, embedder_->embed(texts));
-      texts.clear();
-      if (Clock::now() < next_notice_) return;
-      next_notice_ = Clock::now() + kBetweenNotices;
-      notice_("embedding; " + std::to_string(index_->count_waiting()) + " documents to go");
-    };
-    for (const SplitDocument& document : documents) {
-      for (const Passage& passage : document.passages) {
-        if (!index_->has_vector(passage.text)) texts.push_back(passage.text);
-        if (texts.size() == kPassagesAtOnce) flush();
-      }
-    }
-    if (!texts.empty()) flush();
+    embed_waiting_documents(store_, *index_, *embedder_, notice_);
   }
 
   PassageSearch& search() {
@@ -315,7 +268,6 @@ class LongTermMemory::State {
   std::filesystem::path folder_;
   std::unique_ptr<PassageIndex> index_;
   std::unique_ptr<PassageSearch> search_;
-  Deadline next_notice_;
 };
 
 LongTermMemory::LongTermMemory(Store& store, std::unique_ptr<Embedder> embedder, Notice notice,

@@ -27,8 +27,9 @@ bool always_fits(std::string_view /*text*/) { return true; }
 
 TEST(Decoding, MarksAndLineEndsMakeNoDifference) {
   for (const std::string& bytes :
-       {"é\nb"s, "é\r\nb"s, "é\rb"s, "é\r\r\nb"s, "\xef\xbb\xbfé\n\xef\xbb\xbf\x62"s, "\xff\xfe\xe9\0\r\0\n\0b\0"s,
-        "\xfe\xff\0\xe9\0\n\0b"s, "\xe9\0\n\0b\0"s, "\0\xe9\0\n\0b"s, "\xff\xfe\0\0\xe9\0\0\0\n\0\0\0b\0\0\0"s})
+       {"é\nb"s, "é\r\nb"s, "é\rb"s, "é\0\nb"s, "é\r\r\nb"s, "\xef\xbb\xbfé\n\xef\xbb\xbf\x62"s,
+        "\xff\xfe\xe9\0\r\0\n\0b\0"s, "\xfe\xff\0\xe9\0\n\0b"s, "\xe9\0\n\0b\0"s, "\0\xe9\0\n\0b"s,
+        "\xff\xfe\0\0\xe9\0\0\0\n\0\0\0b\0\0\0"s})
     EXPECT_EQ(decoded(bytes), "é\nb") << to_hex(bytes);
 }
 
@@ -47,6 +48,7 @@ TEST(Documents, JsonlGivesOneForEachRecord) {
   EXPECT_EQ(documents[0].name + documents[0].text, "f#7T\na");
   EXPECT_EQ(documents[1].name + documents[1].text, "f#record-2b");
   EXPECT_EQ(documents[2].text, "part: valve\nsize: 3\n");
+  EXPECT_TRUE(documents_in("{\"id\": 1}\n{\"text\": null, \"size\": 3}", "f", true, {}).empty());
   expect_fault(Fault::invalid, "f: line 3: ", [] { documents_in("\"a\"\n\n{\"text\": ", "f", true, {}); });
   expect_fault(Fault::invalid, "line 1 already has the id 1",
                [] { documents_in("{\"id\":1}\n{\"id\":1}", "f", true, {}); });

@@ -129,7 +129,7 @@ TEST_F(LongTermTest, AFileReplacesItsOwnRecordsAndAFolderIsForgottenWhole) {
   expect_fault(Fault::not_found, "typo", [&] { memory->forget({"/d", "typo"}); });
   EXPECT_EQ(memory->forget({"/d"}), 2);
   EXPECT_EQ(memory->documents().at(0).name, "/d2/h");
-  EXPECT_EQ(memory->remember({{"/d2/h", "", "/d2/h"}}).deleted, 1);
+  EXPECT_EQ(memory->forget({"/d2/h"}), 1);
   EXPECT_TRUE(memory->recall("h", 5).empty());
 }
 

@@ -208,6 +208,8 @@ def test_bad_input_adds_nothing(memory, served, tmp_path):
     assert "bad.jsonl: line 2" in memory.error("remember", good, tmp_path / "bad.jsonl")
     assert "photo.txt: it is not text" in memory.error("remember", good, tmp_path / "photo.txt")
     assert "there is no file" in memory.error("remember", good, "my notes.md")
+    good.write_text("")
+    assert "it is empty" in memory.error("remember", good)
     assert "no document is named" in memory.error("remember", "--forget", "unknown")
     assert len(memory("remember", "--list")) == 1
 

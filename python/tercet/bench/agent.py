@@ -73,7 +73,7 @@ def _render_steps(step: Mapping[str, Any]) -> Iterator[str]:
         syncs = "no strace" if row["syncs"] is None else f"{row['syncs']:.2f}"
         label = f"{_NAMES[name]} {row['version'] or ''}"
         yield f"{label:<24}{row['median_ms']:>9.3f}{row['mean_ms']:>9.3f}{row['without_sync_ms']:>14.3f}{syncs:>10}"
-    yield f"{'two bare synced appends':<24}{step['floor_ms']:>9.3f}"
+    yield f"{'two bare synced writes':<24}{step['floor_ms']:>9.3f}"
     yield f"Tercet makes {ours['durable_commits']:.2f} durable commits in a step"
     for name, row in step["systems"].items():
         if row is not ours:

@@ -76,9 +76,13 @@ def count_syncs(command: Sequence[str | Path], parent: Path) -> float | None:
 
 
 def time_two_syncs(parent: Path, steps: int) -> list[float]:
-    """The floor: two pages appended to a file, and a sync after each."""
+    """The floor: two pages of a file written over, and a sync after each."""
     samples = []
     with tempfile.TemporaryFile(dir=parent, buffering=0) as file:
+        for _ in range(2 * steps):
+            file.write(bytes(4096))
+        os.fsync(file.fileno())
+        file.seek(0)
         for _ in range(steps):
             start = time.perf_counter()
             for _ in range(2):
