@@ -86,10 +86,7 @@ struct DriveOptions {
       if (!stop.request_stop()) _exit(128 + number);
       print_remark("stopping; a call that cannot be repeated is finished first");
     });
-    Runtime runtime(config, {.on_link_change = [](const LinkReport& link) {
-                      print_remark("link " + link.name + " is " + std::string(to_string(link.state)) +
-                                   (link.cause.empty() ? "" : ": " + link.cause));
-                    }});
+    Runtime runtime(config, {.on_link_change = [](const LinkReport& link) { print_remark(link_remark(link)); }});
     RunDisplay display;
     if (!quiet) display.attach(options);
     options.stop = stop.get_token();

@@ -24,3 +24,7 @@ install(TARGETS tercet_agent EXPORT TercetAgent COMPONENT agent_library INCLUDES
 install(DIRECTORY "${TERCET_AGENT_ROOT}/include/" TYPE INCLUDE COMPONENT agent_library)
 install(EXPORT TercetAgent FILE TercetAgentConfig.cmake NAMESPACE Tercet:: COMPONENT agent_library
         DESTINATION "${CMAKE_INSTALL_LIBDIR}/cmake/TercetAgent")
+
+tercet_agent_test(loop
+  SOURCES loop_config_test.cpp loop_help_test.cpp loop_memory_test.cpp loop_run_test.cpp
+  LIBRARIES tercet_agent_loop)

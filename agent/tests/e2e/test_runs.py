@@ -1,13 +1,25 @@
 """The commands, the strategies and delegation."""
 
+import contextlib
 import json
 import shlex
 import shutil
 import signal
 
+import ledger_server
 import pytest
 from agent_harness import GAVE_UP, IN_DOUBT, WAITING, eventually
-from scripted_model import ScriptedModel, call, refuse, results, say, together, tool_names
+from scripted_model import (
+    BackgroundServer,
+    JsonHandler,
+    ScriptedModel,
+    call,
+    refuse,
+    results,
+    say,
+    together,
+    tool_names,
+)
 
 
 def test_a_run_needs_no_file_and_resume_needs_only_the_state(agent, model, ledger, tmp_path):
@@ -239,3 +251,42 @@ def test_a_context_smaller_than_declared_is_found_out(agent, model, configure):
 
     model.script(reply)
     assert "smaller than context_tokens" in agent("run", configure(), "read").stderr
+
+
+class WordEmbeddings(JsonHandler):
+    def do_POST(self):
+        vectors = [[0.1, *(word in text for word in ("pump", "gate"))] for text in self.read_json()["input"]]
+        self.send(200, {"data": [{"embedding": list(map(float, vector))} for vector in vectors]})
+
+
+def test_a_run_remembers_and_later_runs_are_reminded(agent, model, configure):
+    with contextlib.closing(BackgroundServer(WordEmbeddings)) as embedder:
+        model.script(call("remember", text="the pump is blue"), call("remember", text="the gate is red"), say("ok"))
+        agent("run", configure(embedder={"url": embedder.origin, "name": "words"}), "take notes")
+        assert "the gate is red" in agent("recall", "gate", "-k", 1).stdout
+
+        model.script(call("recall", query="gate"), say("ok"))
+        agent("run", "--model-url", model.url, "what of the pump?")
+        assert "\n- the pump is blue\n- the gate is red" in model.requests[-1]["messages"][0]["content"]
+        assert results(model.requests[-1])[0].startswith("- the gate is red")
+
+    model.script(say("ok"))
+    assert "without long-term memory" in agent("run", "--model-url", model.url, "and now?").stderr
+
+
+def test_with_the_link_down_an_update_is_kept_and_a_far_tool_can_be_skipped(agent, model, configure, ledger):
+    class FarTools(JsonHandler):
+        def do_POST(self):
+            request = self.read_json()
+            self.send(*((200, ledger_server.answer(str(ledger.file), request)) if "id" in request else (202, "")))
+
+    with contextlib.closing(BackgroundServer(FarTools)) as far:
+        model.script(say("ok"))
+        agent("run", configure(mcp=[{"url": far.origin}]), "learn the tools")
+
+    outbox = {"url": far.origin, "tool": True, "linger": 0}
+    config = configure(mcp=[{"url": far.origin}], outbox=outbox, link={"skip_unreachable_tools": True})
+    model.script(call("append", text="x"), call("send_update", text="cut off"), say("reported"))
+    assert "wait in the outbox" in agent("run", config, "write").stderr
+    assert "cannot be reached" in results(model.requests[-1])[0]
+    assert (ledger.texts(), agent.json("status")["outbox"]["critical"]) == ([], 2)
