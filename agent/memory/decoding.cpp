@@ -63,7 +63,7 @@ std::string to_utf8(std::string_view bytes, const std::string& encoding) {
 }
 
 // Without a mark, UTF-16 shows in the zero halves of its spaces and Latin letters.
-std::string unmarked_utf16(std::string_view bytes) {
+std::string_view unmarked_utf16(std::string_view bytes) {
   std::array<std::size_t, 2> zeros{};
   for (std::size_t at = 0; at < bytes.size(); ++at) zeros.at(at % 2) += bytes[at] == '\0' ? 1 : 0;
   const auto [fewer, more] = std::ranges::minmax(zeros);

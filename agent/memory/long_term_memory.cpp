@@ -100,7 +100,7 @@ class LongTermMemory::State {
     catch_up();
     if (index_->is_empty() || count == 0 || is_blank(query)) return {};
     require_same_embedder();
-    if (index_->next_waiting(0) != 0) index_waiting();
+    if (index_->next_waiting(0) != 0) index_waiting_if_possible();
     const auto before_embedding = Clock::now();
     const Embedding vector = embed_query(*embedder_, query);
     times.embedding = Clock::now() - before_embedding;
@@ -149,7 +149,7 @@ class LongTermMemory::State {
       return true;
     } catch (const Error& error) {
       if (error.fault() != Fault::unavailable) throw;
-      notice_(std::string("documents will be indexed once the embedder answers: ") + error.what());
+      notice_(std::string("indexing goes on once the embedder answers.  ") + error.what());
       return false;
     }
   }
@@ -249,7 +249,23 @@ class LongTermMemory::State {
               " documents cannot be found yet");
       return;
     }
-    embed_waiting_documents(store_, *index_, *embedder_, notice_);
+    try {
+      embed_waiting_documents(store_, *index_, *embedder_, notice_);
+    } catch (const Error& error) {
+      throw Error(error.fault(),
+                  std::to_string(index_->count_waiting()) +
+                      " documents are in the log and cannot be found yet (see `remember --list`): " + error.what());
+    }
+  }
+
+  // A document that cannot be embedded must not hide those that were.
+  void index_waiting_if_possible() {
+    try {
+      index_waiting();
+    } catch (const Error& error) {
+      if (error.fault() == Fault::conflict || error.fault() == Fault::corrupt) throw;
+      notice_(error.what());
+    }
   }
 
   PassageSearch& search() {

@@ -90,7 +90,7 @@ std::filesystem::path entry_starting_with(const std::filesystem::path& folder, s
 
 std::filesystem::path find_onnx_runtime() {
   constexpr std::string_view kName = "libonnxruntime.so";
-  if (const std::string chosen = variable("TERCET_ONNXRUNTIME"); !chosen.empty()) return chosen;
+  if (std::filesystem::path chosen = variable("TERCET_ONNXRUNTIME"); !chosen.empty()) return chosen;
   std::error_code unknown;
   const auto prefix = std::filesystem::read_symlink("/proc/self/exe", unknown).parent_path().parent_path();
   for (const std::filesystem::path& root : {prefix, std::filesystem::path(variable("VIRTUAL_ENV"))}) {

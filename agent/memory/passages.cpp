@@ -58,10 +58,13 @@ class Splitter {
   }
 
  private:
+  std::size_t offset_of(std::string_view part) const { return static_cast<std::size_t>(part.data() - text_.data()); }
+
   void start_section(std::string_view heading) {
     // A title directly above a heading is part of it, while both are short.
     if (!is_heading_used_) {
-      const std::string_view both(heading_.data(), heading.data() + heading.size());
+      const std::string_view both =
+          text_.substr(offset_of(heading_), offset_of(heading) + heading.size() - offset_of(heading_));
       if (both.size() <= kMaxHeadingBytes)
         heading = both;
       else
@@ -88,7 +91,7 @@ class Splitter {
   }
 
   void add(std::string_view passage, std::string_view place) {
-    const auto offset = static_cast<std::size_t>(place.data() - text_.data());
+    const std::size_t offset = offset_of(place);
     line_ += std::ranges::count(text_.substr(counted_, offset - counted_), '\n');
     counted_ = offset;
     passages_.push_back({std::string(passage), line_});

@@ -129,7 +129,7 @@ class Store {
   const std::string& id() const;  // random, made with the store
 
   // Makes the run and writes `first` in one commit. Fault::conflict if the id is taken.
-  RunWriter create_run(const NewRun& run, const Batch& first = {});
+  RunWriter create_run(const NewRun& wanted, const Batch& first = {});
   // Fault::conflict if the run has a live writer, in this process or another.
   RunWriter open_run(std::string_view id);
   bool has_writer(std::string_view id) const;

@@ -38,6 +38,7 @@ class StandInEmbedder final : public Embedder {
   bool fits(std::string_view /*text*/) const override { return true; }
   std::vector<Embedding> embed(const std::vector<std::string>& texts) override {
     if (model_.calls_until_down == 0) throw Error(Fault::unavailable, "down");
+    if (std::ranges::count(texts, "refused") > 0) throw Error(Fault::invalid, "too long");
     --model_.calls_until_down;
     model_.texts_embedded += texts.size();
     std::vector<Embedding> vectors(texts.size());
@@ -81,7 +82,7 @@ class LongTermTest : public testing::Test {
 };
 
 TEST_F(LongTermTest, RandomChangesFromTwoUsersMatchAPlainMap) {
-  std::mt19937 random(3);
+  std::mt19937 random(3);  // NOLINT(bugprone-random-generator-seed)
   std::array users = {open(), open()};
   std::map<std::string, std::string> expected;
   for (int turn = 0; turn < 150; ++turn) {
@@ -161,6 +162,16 @@ TEST_F(LongTermTest, DocumentsWaitInTheLogWhileTheEmbedderIsDown) {
   model = {};
   EXPECT_EQ(open()->recall("late", 1).at(0).document, "late");
   EXPECT_EQ(model.texts_embedded, waiting + 3);  // with the late one, the probe and the query
+}
+
+TEST_F(LongTermTest, ADocumentThatTheEmbedderRefusesHidesNoOther) {
+  const auto memory = open();
+  memory->remember({{"good", "fine"}});
+  expect_fault(Fault::invalid, "too long", [&] { memory->remember({{"bad", "refused"}}); });
+  EXPECT_EQ(memory->recall("fine", 9).at(0).document, "good");
+  EXPECT_NE(notices.find("cannot be found yet"), std::string::npos);
+  memory->forget({"bad"});
+  EXPECT_EQ(memory->remember({{"next", "also fine"}}).waiting, 0);
 }
 
 TEST_F(LongTermTest, DamageToWhatIsDerivedLosesNothing) {

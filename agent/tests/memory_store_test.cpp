@@ -126,7 +126,7 @@ TEST_F(StoreTest, ConnectionsOpenAndWriteAtOnce) {
 }
 
 TEST_F(StoreTest, RandomForksReadLikeCopiesAndStoreNothingTwice) {
-  std::mt19937 random(7);
+  std::mt19937 random(7);  // NOLINT(bugprone-random-generator-seed)
   Store store(scratch.path);
   std::vector<Bodies> expected = {{"first"}};
   store.create_run({.id = "0"}, one_entry(0, "first"));
@@ -138,7 +138,8 @@ TEST_F(StoreTest, RandomForksReadLikeCopiesAndStoreNothingTwice) {
       store.create_run(
           {.id = std::to_string(expected.size()), .origin = std::to_string(run), .fork_position = position},
           {.sync = Sync::later});
-      expected.push_back(Bodies(expected[run].begin(), expected[run].begin() + position));
+      Bodies shared(expected[run].begin(), expected[run].begin() + position);
+      expected.push_back(std::move(shared));
     } else {
       expected[run].push_back(std::to_string(++written));
       store.open_run(std::to_string(run))

@@ -48,7 +48,7 @@ def run(
                 report[row] = agent_memory.recall(program, folder, embedder.absolute(), max(10, memories), queries)
             elif embedder:
                 report[row] = agent_memory.footprint(program, folder, embedder.absolute(), max(1, memories // 10))
-    print(json.dumps(report, indent=2) if as_json else "\n".join(_render(report)))
+    print(json.dumps(report, indent=2) if as_json else "\n".join(render(report)))
     return 0
 
 
@@ -83,7 +83,7 @@ def _render_steps(step: Mapping[str, Any]) -> Iterator[str]:
             )
 
 
-def _render(report: Mapping[str, Any]) -> Iterator[str]:
+def render(report: Mapping[str, Any]) -> Iterator[str]:
     yield report["machine"]
     if "step" in report:
         yield from _render_steps(report["step"])
