@@ -6,6 +6,7 @@
 #include <iostream>
 
 #include "cli/commands.h"
+#include "cli/printing.h"
 #include "common/error.h"
 
 namespace tercet::agent {
@@ -75,7 +76,7 @@ int main(int count, char** arguments) {
   try {
     return tercet::agent::run_program(count, arguments);
   } catch (const std::exception& failure) {
-    std::cerr << "tercet agent: " << failure.what() << '\n';
+    tercet::agent::print_remark(std::string("tercet agent: ") + failure.what());
     return 1;
   }
 }

@@ -74,6 +74,7 @@ McpConfig read_mcp(TomlSection& section, const Config& config) {
   section.url("url", mcp.url);
   section.path("folder", mcp.folder);
   section.variables("env", mcp.environment);
+  section.flag("inherit_env", mcp.inherit_environment);
   section.variable_name("api_key_env", mcp.api_key_env);
   section.texts("idempotent", mcp.idempotent);
   section.seconds("timeout", mcp.timeout, kShortestTimeout);
@@ -209,7 +210,9 @@ void apply_flags(const ConfigFlags& flags, toml::table& file) {
     auto& servers = entry_of<toml::array>(file, "mcp");
     const char* key = is_http_url(server) ? "url" : "command";
     const auto same = [&](const toml::node& other) { return other.at_path(key) == server; };
-    if (std::none_of(servers.begin(), servers.end(), same)) servers.push_back(toml::table{{key, server}});
+    if (std::any_of(servers.begin(), servers.end(), same)) continue;
+    servers.push_back(is_http_url(server) ? toml::table{{key, server}}
+                                          : toml::table{{key, server}, {"inherit_env", true}});
   }
   for (const std::string& tool : flags.idempotent) {
     auto& servers = entry_of<toml::array>(file, "mcp");

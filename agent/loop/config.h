@@ -56,6 +56,7 @@ struct McpConfig {
   std::string url;                   // or streamable HTTP
   std::filesystem::path folder;
   std::map<std::string, std::string> environment;
+  bool inherit_environment = false;  // all of the agent's, as a command typed in a shell would
   std::string api_key_env;
   std::vector<std::string> idempotent;  // names of tools, or "*"
   Milliseconds timeout{120'000};

@@ -56,7 +56,7 @@ Decider::Decider(const AgentConfig& agent, const Guidance& guidance, const RunSt
 
 std::optional<Event> Decider::decide() {
   if (agent_.strategy == Strategy::router && state_.last_call && !state_.last_call->failed) {
-    return Answered{.by = state_.last_call->tool, .answer = state_.last_call->content};
+    return Answered{state_.last_call->tool, state_.last_call->content, state_.last_call->fallback};
   }
   if (const auto reason = exhausted(agent_.budget, state_.step, state_.spent)) return give_up(*reason);
   try {

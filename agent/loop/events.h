@@ -72,6 +72,7 @@ struct Returned {
   std::string content;
   std::string snapshot;  // the machine after the call, if that changed it
   bool settled = false;  // by a user
+  std::string fallback;  // why a delegate gave its fallback answer
 };
 
 // Replaces the items of the plan that are not yet done.

@@ -40,37 +40,39 @@ std::int64_t Models::largest_prompt() const {
   return largest;
 }
 
-ModelRequest Models::request_for(const Model& model, const WorkingMemory& memory, const Question& question) {
+Models::Sized Models::request_for(const Model& model, const WorkingMemory& memory, const Question& question) {
   const ModelConfig& config = model.config;
   ModelRequest request{.tools = question.tools, .reply_schema = question.reply_schema};
   const auto prompt = static_cast<double>(config.context_tokens - config.reply_tokens) / model.correction;
   const std::int64_t fixed = estimate_tokens(config.constrained ? constrained_request(request, false) : request);
-  request.messages = memory.render(question.frame, static_cast<std::int64_t>(prompt) - fixed - kTemplateTokens);
-  return config.constrained ? constrained_request(request, question.must_call) : request;
+  Prompt rendered = memory.render(question.frame, static_cast<std::int64_t>(prompt) - fixed - kTemplateTokens);
+  request.messages = std::move(rendered.messages);
+  if (config.constrained) request = constrained_request(request, question.must_call);
+  return {std::move(request), fixed + rendered.tokens};
 }
 
 ModelReply Models::ask_one(Model& model, const WorkingMemory& memory, const Question& question, const std::string& key,
                            const RunOptions& options) {
   const auto prompt = static_cast<double>(model.config.context_tokens - model.config.reply_tokens);
   for (int overflows = 0;; ++overflows) {
-    ModelRequest request = request_for(model, memory, question);
+    auto [request, estimate] = request_for(model, memory, question);
     request.key = key + (overflows > 0 ? "-" + std::to_string(overflows) : "");
-    const auto estimate = [&request] { return estimate_tokens(request); };
     try {
       const auto stopped = [&options] { return options.stop.stop_requested(); };
       ModelReply reply = function_ ? function_(request) : model.client->complete(request, options.on_text, stopped);
       if (reply.prompt_tokens == 0) {
-        reply.prompt_tokens = estimate();
+        reply.prompt_tokens = estimate;
         reply.reply_tokens = estimate_tokens(Message{.content = reply.content, .calls = reply.calls});
-      } else if (const std::int64_t ours = estimate(); ours >= kTelltalePrompt) {
-        const double ratio = static_cast<double>(reply.prompt_tokens) / static_cast<double>(ours);
+      } else if (estimate >= kTelltalePrompt) {
+        const double ratio = static_cast<double>(reply.prompt_tokens) / static_cast<double>(estimate);
         model.correction = std::max(model.correction.load(), std::min(ratio, 2.0));
       }
-      return model.config.constrained && !question.tools.empty() ? unconstrained_reply(std::move(reply)) : reply;
+      if (model.config.constrained && !question.tools.empty()) return unconstrained_reply(std::move(reply));
+      return reply;
     } catch (const ModelError& error) {
-      if (error.failure() == ModelFailure::unparsed_output) return {.prompt_tokens = estimate()};
+      if (error.failure() == ModelFailure::unparsed_output) return {.prompt_tokens = estimate};
       if (error.failure() != ModelFailure::context_overflow || overflows == kMaxOverflows) throw;
-      model.correction = prompt / (static_cast<double>(estimate()) * kShrinkOnOverflow);
+      model.correction = prompt / (static_cast<double>(estimate) * kShrinkOnOverflow);
       if (options.on_event) {
         options.on_event(
             {.kind = "notice", .summary = "the model's context is smaller than context_tokens says; sending less"});

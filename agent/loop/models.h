@@ -41,7 +41,12 @@ class Models {
     std::atomic<Deadline> not_before{};  // as the server asked
   };
 
-  static ModelRequest request_for(const Model& model, const WorkingMemory& memory, const Question& question);
+  struct Sized {
+    ModelRequest request;
+    std::int64_t tokens;
+  };
+
+  static Sized request_for(const Model& model, const WorkingMemory& memory, const Question& question);
   ModelReply ask_one(Model& model, const WorkingMemory& memory, const Question& question, const std::string& key,
                      const RunOptions& options);
 

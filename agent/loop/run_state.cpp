@@ -12,6 +12,11 @@ Message next_instruction(const Plan& plan) {
                      "\nWhen it is done, reply with its result."};
 }
 
+std::string heading_of(const Returned& result) {
+  if (result.failed) return "Error: ";
+  return result.fallback.empty() ? "" : "The agent had no answer that could be trusted, and fell back on: ";
+}
+
 struct Fold {
   RunState& state;
 
@@ -51,11 +56,10 @@ struct Fold {
   void operator()(const Returned& event) const {
     expect(event.id);
     const ToolCall& call = state.pending.front();
-    state.memory.add(
-        {.role = Role::tool, .content = (event.failed ? "Error: " : "") + event.content, .call_id = event.id},
-        state.records);
+    state.memory.add({.role = Role::tool, .content = heading_of(event) + event.content, .call_id = event.id},
+                     state.records);
     state.history.add(call, event.content);
-    state.last_call = {call.name, event.failed, event.content};
+    state.last_call = {call.name, event.failed, event.content, event.fallback};
     if (!event.failed) {
       state.last_good_result = event.content;
       state.tools_that_worked.insert(call.name);

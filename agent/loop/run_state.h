@@ -16,6 +16,7 @@ struct FinishedCall {
   std::string tool;
   bool failed = false;
   std::string content;
+  std::string fallback;
 };
 
 struct Plan {

@@ -214,7 +214,7 @@ void Runner::make_call(const ToolCall& call, const Catalog::Found& tool) {
 
     const auto& [outcome, content] = called.result;
     if (outcome == Outcome::done || outcome == Outcome::failed) {
-      record_result({call.id, outcome == Outcome::failed, content, called.snapshot});
+      record_result({call.id, outcome == Outcome::failed, content, called.snapshot, false, called.fallback});
       return;
     }
     if (outcome == Outcome::not_sent && !was_in_doubt) journal_.add(Unsent{call.id, content});

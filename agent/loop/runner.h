@@ -34,6 +34,7 @@ class Runner {
   struct Called {
     ToolResult result;
     std::string snapshot;
+    std::string fallback;
   };
 
   void open();

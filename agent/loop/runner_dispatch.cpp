@@ -54,7 +54,8 @@ Runner::Called Runner::delegate(const ToolCall& call) {
   journal_.spend(report.tokens);
   const bool done = report.status == RunStatus::done;
   return {{done ? Outcome::done : Outcome::failed, done ? report.answer : "the agent gave up: " + report.reason},
-          below.state().snapshot};
+          below.state().snapshot,
+          done ? report.reason : ""};
 }
 
 ToolResult Runner::call_local(const ToolCall& call) const {

@@ -42,6 +42,11 @@ std::int64_t fair_share(std::vector<std::int64_t> sizes, std::int64_t room) {
 
 }  // namespace
 
+void Prompt::add(Message message) {
+  tokens += estimate_tokens(message);
+  messages.push_back(std::move(message));
+}
+
 std::int64_t WorkingMemory::weight(const Turn& turn) const { return std::min(turn.tokens, capacity_ / 8 + 1); }
 
 void WorkingMemory::begin_turn(Message message) {
@@ -89,14 +94,9 @@ std::string WorkingMemory::digest_of(const Turn& turn) {
 }
 
 // Nothing if even the turn's bare calls are too long.
-std::vector<Message> WorkingMemory::shown(const Turn& turn, std::int64_t limit, bool can_read) {
+std::vector<Message> WorkingMemory::cut_down(const Turn& turn, std::int64_t limit, bool can_read) {
   std::vector<Message> messages;
   messages.reserve(turn.messages.size());
-  if (turn.tokens <= limit) {
-    for (const Held& held : turn.messages) messages.push_back(held.message);
-    return messages;
-  }
-
   std::vector<std::int64_t> sizes;
   std::int64_t room = limit;
   for (const Held& held : turn.messages) {
@@ -117,6 +117,20 @@ std::vector<Message> WorkingMemory::shown(const Turn& turn, std::int64_t limit, 
                                   : shortened(held.message.content, share, can_read ? held.record : 0);
   }
   return messages;
+}
+
+void WorkingMemory::show(const Turn& turn, std::int64_t limit, bool can_read, Prompt& prompt) {
+  if (turn.tokens <= limit) {
+    for (const Held& held : turn.messages) prompt.messages.push_back(held.message);
+    prompt.tokens += turn.tokens;
+    return;
+  }
+  std::vector<Message> messages = cut_down(turn, limit, can_read);
+  if (messages.empty()) {
+    const std::string digest(head_within(digest_of(turn), limit - kTokensPerMessage));
+    if (!digest.empty()) prompt.add({.content = digest});
+  }
+  for (Message& message : messages) prompt.add(std::move(message));
 }
 
 std::size_t WorkingMemory::first_that_fits(std::int64_t room, std::int64_t limit) const {
@@ -141,18 +155,16 @@ std::string WorkingMemory::digest_before(std::size_t first, std::int64_t budget)
          (lines.empty() ? "" : " The last of them:" + lines);
 }
 
-std::vector<Message> WorkingMemory::render(const Frame& frame, std::int64_t budget) const {
-  std::vector<Message> messages;
-  if (!frame.instructions.empty()) messages.push_back({.role = Role::system, .content = frame.instructions});
-  messages.push_back({.role = Role::user, .content = frame.task});
-  const std::size_t task = messages.size() - 1;
-  std::int64_t room = budget;
-  for (const Message& message : messages) room -= estimate_tokens(message);
+Prompt WorkingMemory::render(const Frame& frame, std::int64_t budget) const {
+  Prompt prompt;
+  if (!frame.instructions.empty()) prompt.add({.role = Role::system, .content = frame.instructions});
+  Message task{.content = frame.task};
+  std::int64_t room = budget - prompt.tokens - estimate_tokens(task);
   if (room < kLeastRoom) {
-    throw Error(Fault::invalid,
-                "the task, the instructions and the tools' descriptions need about " +
-                    std::to_string(kLeastRoom - room) +
-                    " tokens more than the model's context has; raise context_tokens or offer fewer tools");
+    throw Error(Fault::invalid, "the task, the instructions and the tools' descriptions need about " +
+                                    std::to_string(kLeastRoom - room) +
+                                    " tokens more than the model's context has; raise context_tokens, and the server's "
+                                    "own, or offer fewer tools");
   }
 
   Turn asked;
@@ -160,8 +172,9 @@ std::vector<Message> WorkingMemory::render(const Frame& frame, std::int64_t budg
     asked.messages.push_back({message, estimate_tokens(message), 0});
     asked.tokens += asked.messages.back().tokens;
   }
-  const std::vector<Message> question = shown(asked, room / 3, false);
-  for (const Message& message : question) room -= estimate_tokens(message);
+  Prompt question;
+  show(asked, room / 3, false, question);
+  room -= question.tokens;
 
   // With little room, a turn may have nearly all of it.
   std::int64_t limit = std::min(capacity_ / 2, room);
@@ -175,18 +188,13 @@ std::vector<Message> WorkingMemory::render(const Frame& frame, std::int64_t budg
     // The start moves in strides, so that the server's cache of the prompt lasts for many steps.
     const std::size_t stride = std::bit_floor(std::max<std::size_t>((turns_.size() - first) / 4, 1));
     first += (stride - (forgotten_ + first) % stride) % stride;
-    messages[task].content += (frame.standing.empty() ? "" : standing) + digest_before(first, digest_budget);
+    task.content += (frame.standing.empty() ? "" : standing) + digest_before(first, digest_budget);
   }
-  for (; first < turns_.size(); ++first) {
-    std::vector<Message> turn = shown(turns_[first], limit, frame.can_read_results);
-    if (turn.empty()) {
-      const std::string digest(head_within(digest_of(turns_[first]), limit - kTokensPerMessage));
-      if (!digest.empty()) turn.push_back({.role = Role::user, .content = digest});
-    }
-    std::ranges::move(turn, std::back_inserter(messages));
-  }
-  messages.insert(messages.end(), question.begin(), question.end());
-  return messages;
+  prompt.messages.reserve(2 * (turns_.size() - first) + 4);
+  prompt.add(std::move(task));
+  for (; first < turns_.size(); ++first) show(turns_[first], limit, frame.can_read_results, prompt);
+  for (Message& message : question.messages) prompt.add(std::move(message));
+  return prompt;
 }
 
 }  // namespace tercet::agent

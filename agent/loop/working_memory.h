@@ -20,6 +20,13 @@ struct Frame {
   bool can_read_results = false;  // the model has kReadResultTool
 };
 
+struct Prompt {
+  std::vector<Message> messages;
+  std::int64_t tokens = 0;  // estimated
+
+  void add(Message message);
+};
+
 // The recent turns of a conversation, and a line for each of some older ones. Its size does not grow with the run.
 class WorkingMemory {
  public:
@@ -32,7 +39,7 @@ class WorkingMemory {
   void add(Message message, std::int64_t record = 0);
 
   // Messages of at most `budget` estimated tokens. Fault::invalid if the frame alone leaves no room.
-  std::vector<Message> render(const Frame& frame, std::int64_t budget) const;
+  Prompt render(const Frame& frame, std::int64_t budget) const;
 
   bool has_long_result() const;
   std::vector<std::string_view> evidence() const;  // what tools and the user said in the turns that are held
@@ -49,7 +56,8 @@ class WorkingMemory {
   };
 
   static std::string digest_of(const Turn& turn);
-  static std::vector<Message> shown(const Turn& turn, std::int64_t limit, bool can_read);
+  static std::vector<Message> cut_down(const Turn& turn, std::int64_t limit, bool can_read);
+  static void show(const Turn& turn, std::int64_t limit, bool can_read, Prompt& prompt);
   std::int64_t weight(const Turn& turn) const;
   std::size_t first_that_fits(std::int64_t room, std::int64_t limit) const;
   std::string digest_before(std::size_t first, std::int64_t budget) const;

@@ -49,7 +49,9 @@ TEST(WorkingMemory, NeverPassesItsBudgetNorSplitsATurnOrACharacter) {
       add_step(memory, step, results, text(random() % 10 == 0 ? 1000 : 5));
       const Frame frame{"Be brief.", "the task", text(200), {{.content = text(200)}}, random() % 2 == 0};
       const auto budget = capacity - static_cast<std::int64_t>(random() % (capacity / 2));
-      const ModelRequest request{memory.render(frame, budget)};
+      const Prompt prompt = memory.render(frame, budget);
+      const ModelRequest request{prompt.messages};
+      ASSERT_EQ(estimate_tokens(request), prompt.tokens);
       ASSERT_LE(estimate_tokens(request), budget) << trial << " " << step;
       ASSERT_TRUE(request.messages[1].content.starts_with("the task"));
       expect_whole(request.messages);
@@ -63,7 +65,7 @@ TEST(WorkingMemory, KeepsTheNewestAndMovesItsStartRarely) {
   int moves = 0;
   for (int step = 0; step < 400; ++step) {
     add_step(memory, step, {"result " + std::to_string(step)}, "{}");
-    const std::vector<Message> messages = memory.render({.task = "task", .standing = "the plan"}, 2000);
+    const std::vector<Message> messages = memory.render({.task = "task", .standing = "the plan"}, 2000).messages;
     ASSERT_EQ(messages.back().content, "result " + std::to_string(step));
     moves += std::exchange(start, messages[0].content) != messages[0].content ? 1 : 0;
   }

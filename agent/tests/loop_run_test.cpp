@@ -132,7 +132,7 @@ TEST_F(AgentRun, ALogOfVersion1Resumes) {
       {4, "stopped", R"({"reason":"down","status":"waiting"})"},
       {4, "resumed", R"({"from":"waiting"})"},
       {4, "calling", R"({"id":"c","tool":"write"})"},
-      {4, "result", R"({"content":"a","failed":false,"id":"c","settled":false,"snapshot":"s1"})"}};
+      {4, "result", R"({"content":"a","failed":false,"fallback":"","id":"c","settled":false,"snapshot":"s1"})"}};
   Store store(folder_.path / "state");
   store.create_run({.id = "old", .status = "running"}, {entries});
   const RunState state = replay(store, "old");

@@ -63,7 +63,7 @@ class Agent:
 
     def log(self, *arguments, kind=None):
         """A run's records, or the bodies of those of one kind."""
-        records = [json.loads(line) for line in self("log", "--json", *arguments).stdout.splitlines()]
+        records = [json.loads(line) for line in self("log", "--json", *arguments).stdout.split("\n")[:-1]]
         return records if kind is None else [each["record"] for each in records if each["kind"] == kind]
 
     def configure(self, **settings):

@@ -192,6 +192,20 @@ def test_a_delegate_that_gives_up_is_an_error_to_its_caller(agent, model, config
     assert "gave up: its budget of 1 steps" in results(model.requests[-1])[0]
 
 
+def test_a_router_does_not_pass_off_a_fallback_as_an_answer(agent, model, configure):
+    model.script(call("clerk", task="count"), say(""))
+    agents = {"clerk": {"help": {"repairs": 0, "fallback": "Ask a person."}}}
+    report = agent.json("run", configure(agent={"strategy": "router", "delegates": ["clerk"]}, agents=agents), "job")
+    assert (report["answer"], report["fallback"]) == ("Ask a person.", True)
+
+
+def test_a_command_given_as_a_flag_has_the_shell_s_environment(agent, model, ledger):
+    model.script(call("append", text="x"), say("ok"))
+    command = shlex.join(ledger.command[:-1]) + ' "$LEDGER"'
+    agent("run", "--model-url", model.url, "--mcp", command, "write", env={"LEDGER": str(ledger.file)})
+    assert ledger.texts() == ["x"]
+
+
 def test_a_spent_budget_stops_a_run_until_it_is_raised(agent, model, configure):
     model.script(call("echo", text="1"), call("echo", text="2"), say("done"))
     assert "budget of 2 steps" in agent("run", configure(budget={"steps": 2}), "job", status=GAVE_UP).stderr
