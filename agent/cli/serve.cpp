@@ -155,7 +155,9 @@ void add_serve_command(CLI::App& program) {
   CLI::App& serve = *program.add_subcommand("serve", "Receive other agents' outboxes, and offer an agent over A2A");
   options->place.add_to(serve);
   serve.add_option("CONFIG", options->config_file, "The agent to offer")->excludes("--config")->type_name("");
-  serve.add_option("--listen", options->listen, "Port 0 picks a free one")->capture_default_str()->type_name("HOST:PORT");
+  serve.add_option("--listen", options->listen, "Port 0 picks a free one")
+      ->capture_default_str()
+      ->type_name("HOST:PORT");
   serve.add_option("--public-url", options->public_url, "The address for the agent's card, behind a proxy")
       ->type_name("URL");
   serve.add_option("--api-key-env", options->api_key_env, "The variable that holds the key, instead of DIR/api-key")

@@ -35,7 +35,8 @@ std::optional<LinkState> noted_state(const Store& store, const std::string& key)
 }  // namespace
 
 std::string link_remark(const LinkReport& link) {
-  return "link " + link.name + " is " + std::string(to_string(link.state)) + (link.cause.empty() ? "" : ": ") + link.cause;
+  return "link " + link.name + " is " + std::string(to_string(link.state)) + (link.cause.empty() ? "" : ": ") +
+         link.cause;
 }
 
 Links::Links(const LinkConfig& config, Store& store, Observer on_change)

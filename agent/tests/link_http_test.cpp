@@ -14,9 +14,10 @@ namespace {
 // The boundary's tests only compare text: nothing here is contacted.
 TEST(Boundary, AdmitsWhatWasDeclaredAndLoopback) {
   const Boundary boundary({"Models.Plant.Example", " *.line.example:8443", "10.1.0.0/17", "fd00::/8", "192.0.2.7:81"});
-  for (const char* url : {"http://localhost:1", "http://127.8.8.8", "http://[::1]:5/", "http://models.plant.example./v1",
-                          "HTTP://MODELS.plant.example", "https://a.b.line.example:8443", "http://10.1.127.255",
-                          "http://[fd12::1]", "http://192.0.2.7:81", "http://[::ffff:10.1.0.1]"})
+  for (const char* url :
+       {"http://localhost:1", "http://127.8.8.8", "http://[::1]:5/", "http://models.plant.example./v1",
+        "HTTP://MODELS.plant.example", "https://a.b.line.example:8443", "http://10.1.127.255", "http://[fd12::1]",
+        "http://192.0.2.7:81", "http://[::ffff:10.1.0.1]"})
     EXPECT_TRUE(boundary.admits(Url(url))) << url;
   for (const char* url : {"http://plant.example", "http://xmodels.plant.example", "http://models.plant.example.test",
                           "https://a.line.example", "https://line.example:8443", "https://aline.example:8443",

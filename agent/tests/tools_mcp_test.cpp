@@ -48,8 +48,8 @@ TEST(McpStdio, ReachesOldServersThatEndOrSayNothingAtTheProbe) {
 
 TEST(McpStdio, AServerThatDiesLeavesTheCallInDoubtAndIsStartedAgain) {
   // Its child keeps the output open until the input closes.
-  const auto source = make_mcp_source(
-      shell_server("case $line in *die*) exec 3<&0; cat <&3 & exit 7 ;; *) say alive ;; esac"), {});
+  const auto source =
+      make_mcp_source(shell_server("case $line in *die*) exec 3<&0; cat <&3 & exit 7 ;; *) say alive ;; esac"), {});
   const ToolResult result = act(*source, R"({"die":true})");
   EXPECT_EQ(result.outcome, Outcome::in_doubt);
   EXPECT_EQ(result.content, "the MCP server \"script\" ended with status 7 before it answered");

@@ -30,7 +30,8 @@ TEST(Schema, SaysWhatIsWrongAndWhere) {
   const std::vector<SchemaCase> cases{
       {kOrderSchema, R"({"lines":[{"part":"A-1","count":2.0}],"note":"éé","at":[0.3]})", ""},
       {kOrderSchema, "{}", "lines: is required, and missing"},
-      {kOrderSchema, R"({"lines":[{"part":"A-1","count":"3"}]})", R"(lines[0].count: expected integer, got string "3")"},
+      {kOrderSchema, R"({"lines":[{"part":"A-1","count":"3"}]})",
+       R"(lines[0].count: expected integer, got string "3")"},
       {kOrderSchema, R"({"lines":[{"part":"A-1","count":0,"qty":1}]})",
        "lines[0].count: must be more than 0\n"
        R"(lines[0].qty: is not allowed; the known names are ["count","part"])"},
@@ -68,9 +69,10 @@ TEST(Schema, AgreesWithTheStandardsTestSuite) {
     for (const Json& group : Json::parse(read_file(file.path()))) {
       if (group["description"] == "ref overrides any sibling keywords") continue;  // no longer, since 2019
       const std::string text = group["schema"].dump();
-      const bool may_leave = text.find("$dynamicRef") != std::string::npos ||
-                             (text.find("\"$ref\":\"") != std::string::npos &&
-                              (text.find("\"$ref\":\"#") == std::string::npos || text.find("$id") != std::string::npos));
+      const bool may_leave =
+          text.find("$dynamicRef") != std::string::npos ||
+          (text.find("\"$ref\":\"") != std::string::npos &&
+           (text.find("\"$ref\":\"#") == std::string::npos || text.find("$id") != std::string::npos));
       for (const Json& test : group["tests"]) {
         const bool accepted = schema_violations(group["schema"], test["data"]).empty();
         if (accepted == test["valid"])

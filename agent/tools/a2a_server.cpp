@@ -137,9 +137,9 @@ class A2aCall {
   std::string accept(const Json& parameters) {
     const Json& message = field_of(parameters, "message");
     if (const std::string task = text_of(message, "taskId"); !task.empty())
-      throw tasks_.exists(task) ? RpcError(RpcCode::unsupported_operation,
-                                           "a task takes one message; send the next with its contextId alone")
-                                : RpcError(RpcCode::task_not_found, "there is no task " + task.substr(0, 100));
+      throw tasks_.exists(task)
+          ? RpcError(RpcCode::unsupported_operation, "a task takes one message; send the next with its contextId alone")
+          : RpcError(RpcCode::task_not_found, "there is no task " + task.substr(0, 100));
     if (!field_of(field_of(parameters, "configuration"), "taskPushNotificationConfig").is_null())
       throw RpcError(RpcCode::no_push_notifications, "this agent sends no push notifications");
     return tasks_.accept(message, task_text(message));

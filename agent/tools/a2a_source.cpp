@@ -16,7 +16,8 @@ constexpr Milliseconds kFirstPoll{20};
 constexpr Milliseconds kLongestPoll{2000};
 constexpr Milliseconds kA2aReadTimeout{15'000};
 
-constexpr const char* kAgentToolSchema = R"({"type":"object","properties":{)"
+constexpr const char* kAgentToolSchema =
+    R"({"type":"object","properties":{)"
     R"("task":{"type":"string","description":"What to ask of the agent, with all that it needs to know"},)"
     R"("reply_to":{"type":"string","description":"Only to answer a question of the agent's: the id that came with it"})"
     R"(},"required":["task"]})";

@@ -63,7 +63,8 @@ void CommandStream::take_output(std::string_view bytes) {
 
 ToolResult CommandStream::result() const {
   if (!ending_) throw NetworkError("the sandbox went away before the command ended", true);
-  std::string text = as_utf8(head_ + (dropped_ > 0 ? "\n[" + std::to_string(dropped_) + " bytes left out]\n" : "") + tail_);
+  std::string text =
+      as_utf8(head_ + (dropped_ > 0 ? "\n[" + std::to_string(dropped_) + " bytes left out]\n" : "") + tail_);
   add_line(text, ending_->content);
   return {ending_->outcome, text};
 }

@@ -44,7 +44,8 @@ class HttpTransport final : public McpTransport {
       const bool refused = !is_response_to(body, request.message) || field_of(body["error"], "code") == -32022;
       return {std::move(body), refused};
     }
-    if (const auto session = reply.headers.find("Mcp-Session-Id"); session && request.message["method"] == "initialize") {
+    if (const auto session = reply.headers.find("Mcp-Session-Id");
+        session && request.message["method"] == "initialize") {
       const std::scoped_lock lock(mutex_);
       standing_headers_.set("Mcp-Session-Id", *session);
     }

@@ -142,8 +142,9 @@ class StdioTransport final : public McpTransport {
   // Both ways at once, since a server that cannot write may not read. False once nothing more can come.
   bool move_bytes(Deadline deadline) {
     // The process is watched too, because a child of its own may keep the pipe open.
-    std::array<pollfd, 3> events{
-        {{output_.get(), POLLIN, 0}, {unsent_.empty() ? -1 : input_.get(), POLLOUT, 0}, {process_.handle(), POLLIN, 0}}};
+    std::array<pollfd, 3> events{{{output_.get(), POLLIN, 0},
+                                  {unsent_.empty() ? -1 : input_.get(), POLLOUT, 0},
+                                  {process_.handle(), POLLIN, 0}}};
     const auto wait = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()).count();
     if (poll(events.data(), events.size(), std::max(static_cast<int>(wait), 0)) <= 0) return true;
     if (events[0].revents != 0) {

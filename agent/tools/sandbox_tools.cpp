@@ -9,7 +9,7 @@ namespace tercet::agent {
 namespace {
 
 // A call that brings its machine down this often is the cause, and would do so for ever.
-constexpr int kCrashesOfOneCall = 2;
+constexpr int kCrashesOfOneCall = 3;
 
 std::string schema_of_strings(std::initializer_list<const char*> names) {
   Json schema = {{"type", "object"}, {"required", Json::array()}};
@@ -34,8 +34,8 @@ struct SandboxTools::State {
 
   Machine wake(const std::string& snapshot, const std::stop_token& stop) {
     const bool in_step = !snapshot.empty() && std::exchange(paused_at, "") == snapshot;
-    if (in_step && machine && client.resume(*machine, stop)) return *machine;
-    machine.reset();
+    const std::optional<Machine> asleep = std::exchange(machine, std::nullopt);
+    if (in_step && asleep && client.resume(*asleep, stop)) return machine.emplace(*asleep);
     paused_at.clear();
     client.kill_all(owner, Clock::now() + std::chrono::minutes(1));
     return machine.emplace(client.create(snapshot.empty() ? config.template_name : snapshot, owner, stop));
@@ -70,7 +70,8 @@ struct SandboxTools::State {
 
   bool keeps_crashing(const ToolCall& call) {
     try {
-      if (!machine || client.survives(*machine)) return false;
+      if (!machine) return false;
+      client.survives(*machine);  // it may not know of the crash yet; that it answers rules out the link
     } catch (const Error&) {
       return false;
     }
@@ -110,9 +111,11 @@ SandboxStep SandboxTools::call(const ToolCall& call, const std::string& snapshot
     state.links.succeeded(kSandboxLink);
     return step;
   } catch (const Error& error) {
-    const bool hopeless = !may_have_left && state.keeps_crashing(call);
+    const bool hopeless =
+        !may_have_left && error.fault() == Fault::unavailable && !stop.stop_requested() && state.keeps_crashing(call);
     if (state.machine) state.discard();
-    if (hopeless) return {{Outcome::failed, "the machine crashed, and is back where it was before this call"}, snapshot};
+    if (hopeless)
+      return {{Outcome::failed, "the machine crashed or hung, and is back where it was before this call"}, snapshot};
     if (!may_have_left && error.fault() != Fault::unavailable) throw;
     if (!stop.stop_requested()) state.links.failed(kSandboxLink, as_utf8(error.what()));
     return {{may_have_left ? Outcome::in_doubt : Outcome::not_sent, as_utf8(error.what())}};

@@ -147,7 +147,8 @@ class SchemaChecker {
       else if (!others.is_null() && !verdict.known.contains(&member))
         check_child(others, member, inner, verdict);
       if (schema.contains("propertyNames"))
-        verdict.take_child(check(schema["propertyNames"], name, {place.resource, "the name " + inner.path, place.depth}));
+        verdict.take_child(
+            check(schema["propertyNames"], name, {place.resource, "the name " + inner.path, place.depth}));
     }
   }
 
@@ -184,7 +185,8 @@ class SchemaChecker {
     const Json& most = field_of(schema, "maxContains");
     const std::string such = " items that fit " + brief_json(schema["contains"], 200);
     if (Json(possible) < least) verdict.add(place.path, "must hold at least " + dump_json(least) + such);
-    if (most.is_number() && Json(certain) > most) verdict.add(place.path, "must hold at most " + dump_json(most) + such);
+    if (most.is_number() && Json(certain) > most)
+      verdict.add(place.path, "must hold at most " + dump_json(most) + such);
   }
 
   void check_in_place(const Json& schema, const Json& value, const Place& place, Verdict& verdict) {

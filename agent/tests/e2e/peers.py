@@ -57,7 +57,8 @@ class Served:
             self.process = agent.start(
                 "serve", *arguments, *listen, *flags, env={"KEY": KEY, **(env or {})}, stderr=log
             )
-        assert (line := self.process.stdout.readline()), self.log.read_text()
+        line = self.process.stdout.readline()
+        assert line, self.log.read_text()
         self.url = json.loads(line)["url"]
         self.port = int(self.url.rpartition(":")[2])
 
