@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <future>
+#include <map>
 #include <nlohmann/json.hpp>
 #include <thread>
 
@@ -61,15 +62,15 @@ class LocalEmbedder final : public Embedder {
     return files_.tokenizer.encode(text, files_.max_tokens + 1).size() <= files_.max_tokens;
   }
 
-  // Each text runs alone, so its vector does not depend on its neighbours, and no time goes to padding.
   std::vector<Embedding> embed(const std::vector<std::string>& texts) override {
+    const std::vector<TextGroup> groups = group_by_length(texts);
     std::vector<Embedding> vectors(texts.size());
     std::atomic<std::size_t> next = 0;
     const auto work = [&] {
-      for (std::size_t index = next++; index < texts.size(); index = next++) vectors[index] = embed_one(texts[index]);
+      for (std::size_t index = next++; index < groups.size(); index = next++) embed_group(groups[index], vectors);
     };
     const auto threads =
-        std::min<std::size_t>({std::thread::hardware_concurrency(), kMaxEmbeddingThreads, texts.size()});
+        std::min<std::size_t>({std::thread::hardware_concurrency(), kMaxEmbeddingThreads, groups.size()});
     std::vector<std::future<void>> others;
     while (others.size() + 1 < threads) others.push_back(std::async(std::launch::async, work));
     work();
@@ -78,14 +79,38 @@ class LocalEmbedder final : public Embedder {
   }
 
  private:
-  Embedding embed_one(std::string_view text) const {
-    const OnnxEncoder::States states = encoder_.encode(files_.tokenizer.encode(text, files_.max_tokens));
-    const std::size_t rows = files_.pools_first_token ? 1 : states.values.size() / states.width;
-    Embedding sum(states.width);
-    for (std::size_t row = 0; row < rows; ++row)
-      for (std::size_t column = 0; column < states.width; ++column)
-        sum[column] += states.values[row * states.width + column];
-    return unit_vector(std::move(sum));
+  struct TextGroup {
+    std::vector<std::size_t> places;
+    std::vector<std::int64_t> tokens;
+  };
+
+  // Short texts of one length share a pass over the weights, with no padding and in no more memory than a long text.
+  std::vector<TextGroup> group_by_length(const std::vector<std::string>& texts) const {
+    std::vector<TextGroup> groups;
+    std::map<std::size_t, std::size_t> group_of_length;
+    for (std::size_t place = 0; place < texts.size(); ++place) {
+      const std::vector<std::int64_t> tokens = files_.tokenizer.encode(texts[place], files_.max_tokens);
+      std::size_t& open = group_of_length.try_emplace(tokens.size(), groups.size()).first->second;
+      if (open == groups.size() || groups[open].tokens.size() + tokens.size() > kMaxTokens) {
+        open = groups.size();
+        groups.emplace_back();
+      }
+      groups[open].places.push_back(place);
+      std::ranges::copy(tokens, std::back_inserter(groups[open].tokens));
+    }
+    return groups;
+  }
+
+  void embed_group(const TextGroup& group, std::vector<Embedding>& vectors) const {
+    const OnnxEncoder::States states = encoder_.encode(group.tokens, group.places.size());
+    const std::size_t values_of_text = states.values.size() / group.places.size();
+    const std::size_t pooled = files_.pools_first_token ? states.width : values_of_text;
+    for (std::size_t text = 0; text < group.places.size(); ++text) {
+      Embedding sum(states.width);
+      for (std::size_t value = 0; value < pooled; ++value)
+        sum[value % states.width] += states.values[text * values_of_text + value];
+      vectors[group.places[text]] = unit_vector(std::move(sum));
+    }
   }
 
   std::string name_;

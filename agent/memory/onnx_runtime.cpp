@@ -155,10 +155,11 @@ OnnxEncoder::OnnxEncoder(const std::filesystem::path& runtime, std::filesystem::
   output_ = name_of(Slot::session_get_output_name, 0);
 }
 
-OnnxEncoder::States OnnxEncoder::encode(std::span<const std::int64_t> tokens) const {
+OnnxEncoder::States OnnxEncoder::encode(std::span<const std::int64_t> tokens, std::size_t texts) const {
   const std::vector<std::int64_t> ones(tokens.size(), 1);
   const std::vector<std::int64_t> zeros(tokens.size(), 0);
-  const std::array<std::int64_t, 2> shape = {1, std::ssize(tokens)};
+  const std::array<std::int64_t, 2> shape = {static_cast<std::int64_t>(texts),
+                                             static_cast<std::int64_t>(tokens.size() / texts)};
   std::vector<Handle> tensors;
   std::vector<void*> values;
   std::vector<const char*> names;
@@ -182,12 +183,12 @@ OnnxEncoder::States OnnxEncoder::encode(std::span<const std::int64_t> tokens) co
   std::vector<std::int64_t> sizes(rank);
   call(Slot::get_dimensions, form.get(), sizes.data(), rank);
   const bool is_per_token = rank == 3 && sizes[1] == shape[1];
-  if (type != kOrtFloat || (!is_per_token && rank != 2) || sizes[0] != 1 || sizes.back() < 1)
+  if (type != kOrtFloat || (!is_per_token && rank != 2) || sizes[0] != shape[0] || sizes.back() < 1)
     throw Error(Fault::invalid, model_.string() + " is not a text encoder: its first output is not float32 states");
   float* data = nullptr;
   call(Slot::get_tensor_mutable_data, output.get(), &data);
   const auto width = static_cast<std::size_t>(sizes.back());
-  return {width, {data, data + width * (is_per_token ? tokens.size() : 1)}};
+  return {width, {data, data + width * (is_per_token ? tokens.size() : texts)}};
 }
 
 }  // namespace tercet::agent

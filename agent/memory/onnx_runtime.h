@@ -10,8 +10,8 @@
 
 namespace tercet::agent {
 
-// ONNX Runtime's shared library: $TERCET_ONNXRUNTIME, else the one in the lib folder beside this program (a bundle, a
-// conda or a virtual environment), else the bare name, which leaves the search to the system's loader.
+// ONNX Runtime's shared library: $TERCET_ONNXRUNTIME, else the one in the lib folder beside this program (a bundle
+// or a virtual environment), else the bare name, which leaves the search to the system's loader.
 std::filesystem::path find_onnx_runtime();
 
 // A text encoder in ONNX form. The runtime is loaded when it is first needed, so nothing is built or linked against it.
@@ -19,13 +19,13 @@ class OnnxEncoder {
  public:
   struct States {
     std::size_t width = 0;
-    std::vector<float> values;  // a row for each token, or a single row if the model pools them itself
+    std::vector<float> values;  // for each text, a row for each token, or one row if the model pools them itself
   };
 
   OnnxEncoder(const std::filesystem::path& runtime, std::filesystem::path model);
 
-  // Threads may call it at once; each call runs on its caller's thread.
-  States encode(std::span<const std::int64_t> tokens) const;
+  // `tokens` holds so many texts of equal length. Threads may call it at once; each call runs on its caller's thread.
+  States encode(std::span<const std::int64_t> tokens, std::size_t texts) const;
 
  private:
   using Handle = std::unique_ptr<void, void (*)(void*)>;

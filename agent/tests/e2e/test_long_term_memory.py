@@ -117,6 +117,7 @@ def test_documents_are_found_by_meaning_replaced_and_deleted(memory, minilm, tmp
 
 def test_vectors_match_the_original_weights_under_the_reference_tokenizer(memory, minilm, tmp_path):
     torch = pytest.importorskip("torch")
+    torch.set_num_threads(1)  # more only spin on a busy machine
     transformers = pytest.importorskip("transformers")
     tokenizers = pytest.importorskip("tokenizers")
     try:
@@ -187,7 +188,7 @@ def test_common_encodings_read_alike(memory, served, tmp_path):
     western = "Le café près de l'entrée coûte 5 €.\nDie Tür ist für Gäste geöffnet."
     cases = {
         **dict.fromkeys(["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"], western),
-        "cp1251": "Насос нужно проверять каждую неделю.\nФильтр меняют ежемесячно.",
+        "cp1251": "Насос нужно проверять каждую неделю.\nФильтр меняют ежемесячно.",  # noqa: RUF001
         "shift_jis": "ポンプは毎週点検してください。\nフィルターは毎月交換します。",
         "gb18030": "水泵每周都要检查一次。\n过滤器每个月更换一次，并且记录时间。",  # noqa: RUF001
     }
@@ -258,7 +259,8 @@ def test_a_full_disk_is_named_and_loses_nothing(served, tmp_path):
     script = """mount -t tmpfs -o size=900k none "$1" || exit 77
         "$0" remember --state "$1" --embedder "$2" 'the first fact'
         "$0" remember --state "$1" "$3" && exit 1
-        mount -o remount,size=20m "$1" && "$0" remember --state "$1" "$3" && "$0" recall --state "$1" 'the first fact'"""
+        mount -o remount,size=20m "$1" && "$0" remember --state "$1" "$3" || exit 1
+        "$0" recall --state "$1" 'the first fact'"""
     command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, PROGRAM, disk, served.url, large]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode == 77 or done.stderr.startswith("unshare:"):
