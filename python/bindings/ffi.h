@@ -30,7 +30,8 @@ class Arguments {
 
   bool boolean(const char* name) { return next(name, kTVMFFIBool, "a bool").v_int64 != 0; }
   std::int64_t integer(const char* name) { return next(name, kTVMFFIInt, "an int").v_int64; }
-  float real(const char* name) { return static_cast<float>(next(name, kTVMFFIFloat, "a float").v_float64); }
+  double precise_real(const char* name) { return next(name, kTVMFFIFloat, "a float").v_float64; }
+  float real(const char* name) { return static_cast<float>(precise_real(name)); }
 
   std::optional<float> optional_real(const char* name) {
     return skip_none() ? std::nullopt : std::optional(real(name));
@@ -66,6 +67,17 @@ inline void store(std::size_t value, TVMFFIAny* result) {
 inline void store(std::string_view text, TVMFFIAny* result) {
   const TVMFFIByteArray bytes{.data = text.data(), .size = text.size()};
   if (TVMFFIStringFromByteArray(&bytes, result) != 0) throw std::bad_alloc();
+}
+
+/// Takes over the tensor.
+inline void store(DLManagedTensor* tensor, TVMFFIAny* result) {
+  TVMFFIObjectHandle handle = nullptr;
+  if (TVMFFITensorFromDLPack(tensor, 0, 0, &handle) != 0) {
+    tensor->deleter(tensor);
+    throw std::bad_alloc();
+  }
+  result->type_index = kTVMFFITensor;
+  result->v_obj = static_cast<TVMFFIObject*>(handle);
 }
 
 /// Runs `function`, and turns what it throws into a Python exception.

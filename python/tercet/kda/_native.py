@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import torch
 
+from tercet import native
 from tercet.kda._errors import UnsupportedError
 
 LIBRARY_PATH = Path(__file__).parents[1] / "lib" / "libtercet_kda_ffi.so"
@@ -24,14 +25,7 @@ _FUNCTIONS = (
 
 @functools.cache
 def library() -> SimpleNamespace:
-    if not LIBRARY_PATH.exists():
-        raise ImportError(
-            f"Tercet's kernels are not built: {LIBRARY_PATH} is missing. In a checkout, run scripts/setup."
-        )
-    import tvm_ffi  # late: with an old PyTorch its first import compiles an extension
-
-    module = tvm_ffi.load_module(str(LIBRARY_PATH))
-    return SimpleNamespace(module=module, **{name: module[name] for name in _FUNCTIONS})
+    return native.load_library(LIBRARY_PATH, _FUNCTIONS)
 
 
 def has_cuda() -> bool:

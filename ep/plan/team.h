@@ -1,0 +1,68 @@
+#pragma once
+
+#include <climits>
+
+#include "plan/geometry.h"
+
+// The planner runs on a team: one thread on the CPU, or a block on the GPU (cuda/block_team.cuh). A team is made of
+// groups of kLanes lanes, and a group's lanes run in step.
+
+namespace tercet::ep {
+
+struct OneThread {
+  static constexpr int kLanes = 1;
+
+  /// Calls `body` for each index on one lane, or on all lanes of one group. Both end by synchronising the team.
+  template <class Body>
+  static void each(int count, Body body) {
+    for (int i = 0; i < count; ++i) body(i);
+  }
+  template <class Body>
+  static void each_in_a_group(int count, Body body) {
+    each(count, body);
+  }
+
+  static int lane() { return 0; }
+  static int max(int value) { return value; }
+  static int min(int value) { return value; }
+  static int sum(int value) { return value; }
+  static int sum_of_earlier_lanes(int /*value*/) { return 0; }
+  static void sync_lanes() {}
+};
+
+inline constexpr int kIneligible = INT_MIN;
+
+struct Choice {
+  int index;
+  int key;
+  TERCET_PORTABLE bool exists() const { return key != kIneligible; }
+};
+
+/// The index with the largest key, and the lowest of several.
+template <class Team, class Key>
+TERCET_PORTABLE Choice choose(int first, int count, Key key_of) {
+  Choice best{INT_MAX, kIneligible};
+  for (int i = first + Team::lane(); i < first + count; i += Team::kLanes) {
+    const int key = key_of(i);
+    if (key > best.key) best = {i, key};
+  }
+  const int key = Team::max(best.key);
+  return {Team::min(best.key == key ? best.index : INT_MAX), key};
+}
+
+template <class Team, class Term>
+TERCET_PORTABLE int add_up(int first, int count, Term term) {
+  int sum = 0;
+  for (int i = first + Team::lane(); i < first + count; i += Team::kLanes) sum += term(i);
+  return Team::sum(sum);
+}
+
+/// Lets one lane change what all of them have been reading.
+template <class Team, class Change>
+TERCET_PORTABLE void update(Change change) {
+  Team::sync_lanes();
+  if (Team::lane() == 0) change();
+  Team::sync_lanes();
+}
+
+}  // namespace tercet::ep

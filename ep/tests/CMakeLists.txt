@@ -1,0 +1,6 @@
+add_executable(tercet_ep_tests exchange_test.cpp plan_test.cpp tiles_test.cpp)
+target_include_directories(tercet_ep_tests PRIVATE ..)
+target_compile_options(tercet_ep_tests PRIVATE -Wno-missing-field-initializers)
+target_link_libraries(tercet_ep_tests PRIVATE Tercet::ep GTest::gtest_main Threads::Threads)
+tercet_enable_warnings(tercet_ep_tests)
+gtest_discover_tests(tercet_ep_tests TEST_PREFIX ep. DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 600)

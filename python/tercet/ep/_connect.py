@@ -1,0 +1,48 @@
+"""Chooses a group's transport."""
+
+import os
+import warnings
+
+import torch
+
+from tercet.ep import _sharing
+from tercet.ep._distributed import Distributed
+from tercet.ep._geometry import Geometry
+from tercet.ep._group import Group
+from tercet.ep._mapped import PeerMemory, SharedMemory
+from tercet.ep._transport import Transport
+from tercet.ep._window import RowFormat, Window
+from tercet.ep._wire import Wire
+
+_CHOICES = ("auto", "memory", "distributed")
+
+
+def transport_choice(given: str | None) -> str:
+    name = "TERCET_EP_TRANSPORT" if given is None else "transport"
+    choice = (os.environ.get(name, "").strip().lower() or "auto") if given is None else given
+    if choice not in _CHOICES:
+        raise ValueError(f"{name} must be one of {', '.join(_CHOICES)}, not {choice!r}")
+    return choice
+
+
+# A window made in inference mode could not be written outside it.
+@torch.inference_mode(False)
+def connect(group: Group, geometry: Geometry, row: RowFormat, choice: str) -> Transport:
+    """Collective."""
+    device = row.device
+    mapped = PeerMemory if device.type == "cuda" else SharedMemory
+
+    def private_window() -> Window:
+        return Window(geometry, group.rank, row, lambda size: torch.empty(1, size, dtype=torch.uint8, device=device))
+
+    if group.size == 1:
+        return mapped(private_window(), group.timeout)
+    if choice != "distributed":
+        try:
+            window = Window(geometry, group.rank, row, lambda size: _sharing.share(group, size, device))
+            return mapped(window, group.timeout)
+        except _sharing.CannotShareError as error:
+            if choice == "memory":
+                raise
+            warnings.warn(f"tercet.ep uses torch.distributed, as the ranks cannot share memory: {error}", stacklevel=4)
+    return Distributed(private_window(), Wire(group, device))

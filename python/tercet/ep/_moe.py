@@ -1,0 +1,191 @@
+"""The layer."""
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.nn import functional
+
+from tercet.ep import _checks, _native
+from tercet.ep._arithmetic import ACTIVATIONS
+from tercet.ep._connect import transport_choice
+from tercet.ep._engine import Engine, Experts, Saved
+from tercet.ep._engines import LayerShape, find_engine
+from tercet.ep._geometry import Geometry, real_number, whole_number
+from tercet.ep._group import Group
+
+_LEAST_CAPACITY = 256  # tokens
+
+
+class MoE(nn.Module):
+    """Gated feed-forward experts, shared out among a group's ranks and balanced at every call. See docs/ep.md.
+
+    Every rank of the group must call it, and its backward pass, even with no tokens. `gate_up` and `down` hold the
+    experts in `own_experts`. Their gradients cover all ranks' tokens; the router's cover this rank's.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        inner_size: int,
+        num_experts: int,
+        top_k: int,
+        max_tokens: int | None = None,
+        *,
+        group: dist.ProcessGroup | None = None,
+        num_ep_ranks: int | None = None,
+        activation: str = "swiglu",
+        router: bool = True,
+        tolerance: float = 0.0,
+        timeout: float | None = None,
+        transport: str | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self._group = Group(group, num_ep_ranks, timeout)
+        if num_ep_ranks not in (None, self._group.size):
+            raise ValueError(f"num_ep_ranks is {num_ep_ranks}, but the group has {self._group.size} ranks")
+        if max_tokens is None and self._group.size > 1:
+            raise ValueError("with several ranks, max_tokens must say how many tokens a rank may hold")
+        if activation not in ACTIVATIONS:
+            raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}")
+        self._shape = shape = LayerShape(
+            whole_number("hidden_size", hidden_size),
+            whole_number("inner_size", inner_size),
+            whole_number("num_experts", num_experts),
+            whole_number("top_k", top_k),
+            0 if max_tokens is None else whole_number("max_tokens", max_tokens),
+            real_number("tolerance", tolerance),
+            transport_choice(transport),
+        )
+        if router and top_k > num_experts:
+            raise ValueError(f"the router cannot choose {top_k} of {num_experts} experts")
+        self.activation = activation
+        self.own_experts = Geometry.of(
+            ranks=self._group.size,
+            experts=shape.num_experts,
+            tokens=shape.max_tokens,
+            top_k=shape.top_k,
+            padding=1,
+            tolerance=tolerance,
+        ).own_experts(self._group.rank)
+        count = len(self.own_experts)
+        self.router = nn.Linear(hidden_size, num_experts, bias=False, device=device, dtype=dtype) if router else None
+        self.gate_up = nn.Parameter(torch.empty(count, 2 * inner_size, hidden_size, device=device, dtype=dtype))
+        self.down = nn.Parameter(torch.empty(count, hidden_size, inner_size, device=device, dtype=dtype))
+        self._engines: dict[tuple[torch.device, torch.dtype, int], Engine] = {}
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """As nn.Linear's. An expert depends on the seed and on its own number, and not on the number of ranks."""
+        if self.gate_up.is_meta:
+            return
+        seed = int(torch.randint(2**31, (), device="cpu"))
+        generator = torch.Generator(self.gate_up.device)
+        for index, expert in enumerate(self.own_experts):
+            generator.manual_seed(seed + expert)
+            for matrix in (self.gate_up[index], self.down[index]):
+                bound = 1 / math.sqrt(matrix.shape[1])
+                matrix.uniform_(-bound, bound, generator=generator)
+
+    def extra_repr(self) -> str:
+        shape = self._shape
+        sizes = f"{shape.hidden_size}, {shape.inner_size}, num_experts={shape.num_experts}, top_k={shape.top_k}"
+        return f"{sizes}, own_experts={self.own_experts}, activation={self.activation}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_engines": {}}
+
+    def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's `top_k` experts by sigmoid score, and weights that add up to 1. It works in float32."""
+        if self.router is None:
+            raise ValueError("this layer has no router, so it needs expert_ids and route_weights")
+        with torch.autocast(x.device.type, enabled=False):
+            logits, ids = functional.linear(x.float(), self.router.weight.float()).topk(self._shape.top_k)
+            return ids, functional.logsigmoid(logits).softmax(-1)
+
+    def forward(self, x: Tensor, expert_ids: Tensor | None = None, route_weights: Tensor | None = None) -> Tensor:
+        """x is [..., hidden_size]. The routing, if it is given, is [..., top_k], and an id of -1 is no expert."""
+        run = _run_uncompiled if torch.compiler.is_compiling() else MoE._run
+        return run(self, x, expert_ids, route_weights)
+
+    def check(self) -> None:
+        """Waits for every call so far, and raises the first thing that went wrong."""
+        for engine in self._engines.values():
+            engine.channel.order.finish()
+            engine.channel.check()
+
+    def _run(self, x: Tensor, ids: Tensor | None, weights: Tensor | None) -> Tensor:
+        shape, device = self._shape, self.gate_up.device
+        casts = device.type != "meta" and torch.is_autocast_enabled(device.type)
+        dtype = torch.get_autocast_dtype(device.type) if casts else self.gate_up.dtype
+        leading = x.shape[:-1] if isinstance(x, Tensor) else torch.Size()
+        engine = self._engine_for(dtype, leading.numel())
+        with engine.lock, engine.channel.admitting():
+            _checks.tensor("x", x, (*leading, shape.hidden_size), None if casts else [dtype], device)
+            _checks.token_count(engine.channel.window, leading.numel(), "max_tokens")
+            if ids is None and weights is None:
+                ids, weights = self.route(x)
+            ids = _checks.tensor("expert_ids", ids, (*leading, shape.top_k), [torch.int32, torch.int64], device)
+            weights = _checks.tensor("route_weights", weights, ids.shape, None, device)
+            if ids.dtype == torch.int64:  # wrapping could turn a bad id into a good one
+                ids = ids.clamp(-(2**31), 2**31 - 1).int()
+            count, width, inner = len(self.own_experts), shape.hidden_size, shape.inner_size
+            tensors = (
+                x.to(dtype).reshape(-1, width),
+                weights.float().reshape(-1, shape.top_k),
+                _checks.tensor("gate_up", self.gate_up, (count, 2 * inner, width), None, device).to(dtype),
+                _checks.tensor("down", self.down, (count, width, inner), None, device).to(dtype),
+            )
+        keep = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        result: Tensor = _Experts.apply(engine, self.activation, keep, ids.reshape(-1, shape.top_k), *tensors)
+        return result.view(x.shape)
+
+    def _engine_for(self, dtype: torch.dtype, tokens: int) -> Engine:
+        # Alone and with no limit, capacities double. The smaller engines stay, since a CUDA graph may use them.
+        capacity = self._shape.max_tokens or max(_LEAST_CAPACITY, 1 << (tokens - 1).bit_length())
+        key = (self.gate_up.device, dtype, capacity)
+        if key not in self._engines:
+            row = _checks.row_format(self._shape.hidden_size, dtype, _native.resolve_device(self.gate_up.device))
+            self._engines[key] = find_engine(self._group, dataclasses.replace(self._shape, max_tokens=capacity), row)
+        return self._engines[key]
+
+
+# The lazy form, since importing the compiler takes a second.
+_run_uncompiled = torch._disable_dynamo(MoE._run)
+
+
+class _Experts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, engine: Engine, activation: str, keep: bool, *tensors: Tensor) -> Tensor:
+        ids, hidden, weights, *experts = map(_checks.readable, tensors)
+        with engine.lock, torch.autocast(hidden.device.type, enabled=False):
+            result, saved = engine.channel.order.run(
+                lambda: engine.forward(hidden, ids, weights, Experts(*experts), activation, keep=keep)
+            )
+        if keep:
+            ctx.engine, ctx.activation, ctx.plan = engine, activation, saved.plan
+            ctx.save_for_backward(saved.rows, saved.weights, saved.gate_up, *tensors[-2:])
+        return result
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        engine: Engine = ctx.engine
+        rows, weights, projected, *experts = map(_checks.readable, ctx.saved_tensors)
+        saved = Saved(ctx.plan, rows, weights, projected)
+        with engine.lock, torch.autocast(gradient.device.type, enabled=False):
+            with engine.channel.admitting():
+                gradient = _checks.readable(gradient)
+            result = engine.channel.order.run(
+                lambda: engine.backward(
+                    saved, gradient, Experts(*experts), ctx.activation, of_experts=any(ctx.needs_input_grad[-2:])
+                )
+            )
+        return None, None, None, None, result.hidden, result.weights, *(result.experts or (None, None))

@@ -1,0 +1,153 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from tercet import ep
+
+
+def draw_counts(seed, ranks=None, experts=None):
+    generator = np.random.default_rng(seed)
+    ranks = ranks or int(generator.integers(1, 20))
+    experts = experts or int(generator.choice([1, 2, ranks, ranks + 1, 3 * ranks, 5 * ranks - 1, 200]))
+    common = generator.normal(0, generator.choice([0.05, 0.5, 1.5, 6]), experts)
+    counts = []
+    for _ in range(ranks):
+        popularity = np.exp(common + generator.normal(0, generator.choice([0, 2]), experts))
+        counts.append(generator.multinomial(generator.choice([0, 1, 7, 500, 500, 65536]), popularity / popularity.sum()))
+    return torch.tensor(np.array(counts))
+
+
+def homes(counts):
+    ranks, experts = counts.shape
+    return torch.arange(experts) // math.ceil(experts / ranks)
+
+
+def is_foreign(counts):
+    return homes(counts) != torch.arange(len(counts))[:, None]
+
+
+def moonep_load(counts):
+    """MoonEP's published rule, for totals that divide evenly."""
+    ranks, home = len(counts), homes(counts).tolist()
+    left = counts.sum(0).tolist()
+    surplus = [sum(n for n, h in zip(left, home, strict=True) if h == r) - sum(left) // ranks for r in range(ranks)]
+    load, quotas = torch.zeros_like(counts), {}
+    while max(surplus) > 0:
+        giver, taker = surplus.index(max(surplus)), surplus.index(min(surplus))
+        quotas[taker] = [-surplus[taker], giver]
+        surplus[giver], surplus[taker] = surplus[giver] + surplus[taker], 0
+    while any(quota for quota, _ in quotas.values()):
+        taker = max(sorted(quotas), key=lambda r: quotas[r][0])
+        expert = max((e for e, h in enumerate(home) if h == quotas[taker][1]), key=left.__getitem__)
+        load[taker, expert] = taken = min(left[expert], quotas[taker][0])
+        left[expert] -= taken
+        quotas[taker][0] -= taken
+    load[home, range(len(home))] = torch.tensor(left)
+    return load
+
+
+@pytest.mark.parametrize("tolerance", [0.0, 0.02, 0.5])
+def test_conservation_balance_bounds_and_determinism(tolerance):
+    for seed in range(300):
+        counts = draw_counts(seed)
+        ranks, experts = counts.shape
+        result = ep.plan(counts, tolerance)
+        load, shares, total = result.load, result.load.sum(1), int(counts.sum())
+        assert (load >= 0).all(), seed
+        assert torch.equal(load.sum(0), counts.sum(0)), seed
+        assert shares.max() <= max(math.ceil(total / ranks), total * (1 + tolerance) / ranks), seed
+        assert tolerance or shares.max() - shares.min() <= 1, seed
+        copied = (load > 0) & is_foreign(counts)
+        assert copied.sum(1).max() <= math.ceil(experts / ranks), seed
+        assert result.copies == copied.sum() <= ep.plan(counts).copies, seed
+        assert [[e for e in slots if e >= 0] for slots in result.experts_to_copy.tolist()] == [
+            row.nonzero().flatten().tolist() for row in copied
+        ], seed
+        assert torch.equal(ep.plan(counts.clone(), tolerance).load, load), seed
+
+
+def test_it_never_copies_more_than_moonep_and_on_the_whole_fewer():
+    ours = theirs = 0
+    for seed in range(200):
+        counts = draw_counts(seed)
+        counts[0, 0] += -int(counts.sum()) % len(counts)
+        rule = int(((moonep_load(counts) > 0) & is_foreign(counts)).sum())
+        assert ep.plan(counts).copies <= rule, seed
+        ours, theirs = ours + ep.plan(counts).copies, theirs + rule
+    assert ours < theirs
+
+
+def test_the_rule_that_it_is_compared_with_gives_the_published_example():
+    counts = torch.tensor([[5, 2, 4, 1, 0, 0, 2, 2]] + [[0] * 8] * 3)
+    assert (moonep_load(counts) * is_foreign(counts)).nonzero().tolist() == [[0, 2], [2, 0]]
+
+
+def test_it_copies_the_expert_that_keeps_tokens_at_home():
+    # All four experts of rank 0 would do, and each other rank's own tokens want a different one.
+    counts = torch.zeros(4, 16, dtype=torch.int32)
+    counts[range(4), [1, 3, 0, 2]] = 100
+    assert torch.equal(ep.plan(counts).load, counts.long())
+
+
+def test_a_tolerance_saves_most_copies_when_the_routing_is_nearly_even():
+    exact = tolerant = 0
+    for seed in range(20):
+        generator = np.random.default_rng(seed)
+        popularity = np.exp(generator.normal(0, 0.06, 384))
+        counts = generator.multinomial(65536, popularity / popularity.sum(), 8)
+        exact, tolerant = exact + ep.plan(counts).copies, tolerant + ep.plan(counts, 0.02).copies
+    assert 2 * tolerant <= exact
+
+
+def test_an_even_load_copies_nothing():
+    assert ep.plan([[3, 1, 2, 2], [1, 3, 2, 2]]).load.tolist() == [[4, 4, 0, 0], [0, 0, 4, 4]]
+
+
+def test_an_endless_tolerance_leaves_every_expert_at_home():
+    assert ep.plan([[9, 0], [9, 0]], math.inf).load.tolist() == [[18, 0], [0, 0]]
+
+
+def test_the_largest_total_does_not_overflow():
+    assert ep.plan([[2**31 - 2, 0], [1, 0]], 0.0).load.tolist() == [[2**30, 0], [2**30 - 1, 0]]
+    assert ep.plan([[2**31 - 2, 0], [1, 0]], 300).copies == 0
+
+
+def test_counts_may_be_any_kind_of_integers():
+    counts = draw_counts(3, 4, 9).clamp_max(100)
+    forms = (counts.int(), counts.to(torch.uint8), counts.tolist(), counts.T.contiguous().T, counts.flip(0).numpy()[::-1])
+    assert all(torch.equal(ep.plan(form).load, ep.plan(counts).load) for form in forms)
+
+
+@pytest.mark.parametrize(
+    ("counts", "tolerance", "message"),
+    [
+        ([1, 2], 0, r"\[ranks, experts\]"),
+        ([[1, 2], [3]], 0, r"\[ranks, experts\]"),
+        (torch.zeros(2, 0, dtype=torch.int32), 0, "not empty"),
+        ([[1.5]], 0, "integers"),
+        ([[1, 2], [3, -4]], 0, "rank 1 has a negative count for expert 1"),
+        ([[2**31, 0]], 0, r"less than 2\*\*31"),
+        ([[2**62, 2**62], [2**62, 2**62]], 0, r"less than 2\*\*31"),
+        (torch.zeros(257, 1, dtype=torch.int32), 0, "ranks must be from 1 to 256"),
+        (torch.zeros(1, 4097, dtype=torch.int32), 0, "experts must be from 1 to 4096"),
+        ([[1]], -0.1, "tolerance"),
+        ([[1]], math.nan, "tolerance"),
+        ([[1]], "2%", "tolerance"),
+    ],
+)
+def test_bad_input_is_named(counts, tolerance, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        ep.plan(counts, tolerance)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tolerance", [0.0, 0.02])
+def test_the_gpu_makes_the_same_plans(tolerance):
+    large = [draw_counts(seed, *sizes) for seed in range(3) for sizes in ((8, 384), (64, 896), (256, 896), (200, 4096))]
+    for index, counts in enumerate([*map(draw_counts, range(300)), *large]):
+        expected, got = ep.plan(counts, tolerance), ep.plan(counts.cuda(), tolerance)
+        assert got.load.is_cuda
+        assert torch.equal(got.load.cpu(), expected.load), index
+        assert torch.equal(got.experts_to_copy.cpu(), expected.experts_to_copy), index
