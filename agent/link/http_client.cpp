@@ -33,8 +33,8 @@ CurlList header_list(const HttpHeaders& headers) {
   for (const auto& [name, value] : headers) {
     if (has_control_character(name + value) || name.find(':') != std::string::npos)
       throw Error(Fault::invalid, "the header " + percent_encode(name) + " holds a line break or the like");
-    if (!list || curl_slist_append(list.get(), (name + (value.empty() ? ";" : ": ") += value).c_str()) == nullptr)
-      throw std::bad_alloc();
+    const std::string line = (name + (value.empty() ? ";" : ": ")).append(value);
+    if (!list || curl_slist_append(list.get(), line.c_str()) == nullptr) throw std::bad_alloc();
   }
   return list;
 }

@@ -93,11 +93,11 @@ TEST(HttpClient, FollowsRedirectsWithoutHandingOnItsKey) {
   const MockServer other(echo);
   const MockServer first([&](HttpExchange& exchange) {
     const std::string& path = exchange.request().path;
+    const std::string near = path == "/loop" ? path : "echo";
     if (path == "/echo")
       echo(exchange);
     else
-      exchange.respond(path == "/moved" ? 302 : 307,
-                       {{"Location", path == "/away" ? other.url : (path == "/loop" ? path : "echo")}}, "moved");
+      exchange.respond(path == "/moved" ? 302 : 307, {{"Location", path == "/away" ? other.url : near}});
   });
   HttpClient http({}, "the peer");
   const auto post = [&](const char* path) {

@@ -71,8 +71,8 @@ TEST(Schema, AgreesWithTheStandardsTestSuite) {
       const std::string text = group["schema"].dump();
       const bool may_leave =
           text.find("$dynamicRef") != std::string::npos ||
-          (text.find("\"$ref\":\"") != std::string::npos &&
-           (text.find("\"$ref\":\"#") == std::string::npos || text.find("$id") != std::string::npos));
+          (text.find(R"("$ref":")") != std::string::npos &&
+           (text.find(R"("$ref":"#)") == std::string::npos || text.find("$id") != std::string::npos));
       for (const Json& test : group["tests"]) {
         const bool accepted = schema_violations(group["schema"], test["data"]).empty();
         if (accepted == test["valid"])

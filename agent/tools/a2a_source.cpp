@@ -69,10 +69,7 @@ class A2aSource final : public ToolSource {
       const AgentAnswer answer = send_message(endpoint, message, deadline, stop);
       if (!answer.error.empty()) return {answer.may_have_started ? Outcome::in_doubt : Outcome::failed, answer.error};
       if (answer.result.contains("message")) return {Outcome::done, parts_text(answer.result["message"])};
-      Json task = field_of(answer.result, "task");
-      // The task may be shown as it was before our reply reached it.
-      const bool answered = message.contains("taskId");
-      return await_task(endpoint, std::move(task), answered, deadline, stop);
+      return await_task(endpoint, field_of(answer.result, "task"), deadline, stop);
     });
   }
 
@@ -130,7 +127,9 @@ class A2aSource final : public ToolSource {
 
   AgentAnswer send_message(const AgentEndpoint& endpoint, const Json& message, Deadline deadline,
                            const std::stop_token& stop) {
-    const Json parameters = {{"message", message}, {"configuration", {{"returnImmediately", true}}}};
+    // After a reply, a poll could still show the question that it answered, so a reply waits for its outcome.
+    const Json parameters = {{"message", message},
+                             {"configuration", {{"returnImmediately", !message.contains("taskId")}}}};
     HttpHeaders headers = headers_;
     headers.add("Idempotency-Key", text_of(message, "messageId"));
     const std::string body = endpoint.json_rpc ? rpc_body(endpoint, "SendMessage", parameters) : dump_json(parameters);
@@ -146,13 +145,12 @@ class A2aSource final : public ToolSource {
     return ask(endpoint, call);
   }
 
-  ToolResult await_task(const AgentEndpoint& endpoint, Json task, bool stale, Deadline deadline,
-                        const std::stop_token& stop) {
+  ToolResult await_task(const AgentEndpoint& endpoint, Json task, Deadline deadline, const std::stop_token& stop) {
     const std::string id = text_of(task, "id");
     if (id.empty()) return {Outcome::in_doubt, http_.role() + " answered with neither a message nor a task"};
     std::string trouble;
-    for (Milliseconds pause = kFirstPoll;; pause = std::min(pause * 3 / 2, kLongestPoll), stale = false) {
-      if (std::optional<ToolResult> result = task_result(task); result && !stale) return std::move(*result);
+    for (Milliseconds pause = kFirstPoll;; pause = std::min(pause * 3 / 2, kLongestPoll)) {
+      if (std::optional<ToolResult> result = task_result(task)) return std::move(*result);
       if (Clock::now() >= deadline || !sleep_until(std::min(deadline, Clock::now() + pause), stop)) break;
       try {
         AgentAnswer answer = get_task(endpoint, id, stop);

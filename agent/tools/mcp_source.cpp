@@ -11,8 +11,9 @@ namespace {
 
 constexpr int kMaxToolPages = 1000;
 constexpr int kMaxCallRounds = 16;
-// A short limit for calls should not keep a program from starting.
+// The limit for calls should neither keep a program from starting, nor let a silent server hold up other work.
 constexpr Milliseconds kLeastTimeToStart{60'000};
+constexpr Milliseconds kTimeToGreet{20'000};
 
 class McpSource final : public ToolSource {
  public:
@@ -49,6 +50,7 @@ class McpSource final : public ToolSource {
 
  private:
   bool local() const { return config_.url.empty(); }
+  Milliseconds patience() const { return local() ? std::max(config_.timeout, kLeastTimeToStart) : kTimeToGreet; }
 
   static bool asks_to_go_on(const Json& result) {
     return text_of(result, "resultType") == "input_required" && result.contains("requestState") &&
@@ -63,10 +65,10 @@ class McpSource final : public ToolSource {
       return local() ? open_stdio_transport(config_, http_.role())
                      : open_http_transport(config_.url, credentials_, http_);
     };
-    const Milliseconds patience = local() ? std::max(config_.timeout, kLeastTimeToStart) : config_.timeout;
     try {
-      before_the_call(
-          [&] { session_ = std::make_shared<McpSession>(open, local(), http_.role(), Clock::now() + patience, stop); });
+      before_the_call([&] {
+        session_ = std::make_shared<McpSession>(open, local(), http_.role(), Clock::now() + patience(), stop);
+      });
     } catch (const Error& error) {
       if (local() && connected_once_) throw NetworkError(error.what(), false);  // what ran before may run again
       throw;
@@ -80,7 +82,8 @@ class McpSource final : public ToolSource {
                const std::stop_token& stop) {
     for (bool again = false;; again = true) {
       const std::shared_ptr<McpSession> used = session(stop);
-      McpAnswer answer = used->request(method, parameters, headers, Clock::now() + config_.timeout, stop);
+      const Milliseconds limit = method == "tools/call" ? config_.timeout : patience();
+      McpAnswer answer = used->request(method, parameters, headers, Clock::now() + limit, stop);
       if (!answer.refused || again) return std::move(answer.message);
       const std::scoped_lock lock(mutex_);
       if (session_ == used) session_.reset();

@@ -149,6 +149,7 @@ class StdioTransport final : public McpTransport {
     if (poll(events.data(), events.size(), std::max(static_cast<int>(wait), 0)) <= 0) return true;
     if (events[0].revents != 0) {
       std::array<char, 16384> block{};
+      // NOLINTNEXTLINE(clang-analyzer-unix.BlockInCriticalSection): poll has found it readable
       const ssize_t count = read(output_.get(), block.data(), block.size());
       if (count > 0) unread_.append(block.data(), count);
       return count > 0 || (count < 0 && errno == EINTR);

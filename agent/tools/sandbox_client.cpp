@@ -128,7 +128,7 @@ ToolResult SandboxClient::read_file(const Machine& machine, const std::string& p
                    [&](std::string_view bytes) { return content.append(bytes).size() <= kMaxFileBytesShown; });
   if (!reply.ok()) return refusal_of(reply);
   if (content.size() > kMaxFileBytesShown)
-    content.replace(kMaxFileBytesShown, std::string::npos, "\n[only the first 256 KiB; use the shell for the rest]");
+    content.erase(kMaxFileBytesShown).append("\n[only the first 256 KiB; use the shell for the rest]");
   return {Outcome::done, as_utf8(std::move(content))};
 }
 

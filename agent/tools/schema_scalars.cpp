@@ -94,7 +94,7 @@ std::string type_problem(const Json& schema, const Json& value) {
 std::string choice_problem(const Json& schema, const Json& value) {
   if (schema.contains("const") && schema["const"] != value) return "must be " + brief_json(schema["const"], 200);
   const Json& choices = field_of(schema, "enum");
-  if (!choices.is_array() || std::find(choices.begin(), choices.end(), value) != choices.end()) return "";
+  if (!choices.is_array() || std::ranges::count(list_of(schema, "enum"), value) > 0) return "";
   return "must be one of " + brief_json(choices, 400) + ", got " + brief_json(value);
 }
 

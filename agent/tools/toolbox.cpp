@@ -112,8 +112,8 @@ struct Toolbox::State {
         continue;
       std::string names;
       for (const ListedTool& tool : shelf.tools) names += (names.empty() ? "" : ", ") + tool.own_name;
-      throw Error(Fault::invalid, "\"" + name + "\" is declared idempotent, but the MCP server \"" + shelf.name +
-                                      "\" has no such tool. It has: " + names);
+      const std::string problem = '"' + name + "\" is declared idempotent, but the MCP server \"" + shelf.name;
+      throw Error(Fault::invalid, (problem + "\" has no such tool. It has: ").append(names));
     }
   }
 

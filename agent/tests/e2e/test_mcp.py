@@ -70,7 +70,7 @@ def test_a_server_that_dies_or_hangs_leaves_the_call_in_doubt(agent, model, conf
     model.script(call("end", how=how))
     with mcp_table(effects, *setting.split()) as table:
         if how == "hang":
-            table["timeout"] = 5
+            table["timeout"] = 3
         report = agent.json("run", configure(mcp=[table], link={"patience": 60}), "end it", status=IN_DOUBT)
     assert [effect["key"] for effect in read_effects(effects)] == [report["call_in_doubt"]["id"]]
 
