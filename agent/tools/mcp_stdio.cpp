@@ -29,6 +29,11 @@ std::vector<std::string> server_environment(const McpConfig& config, const std::
   for (const char* name : {"HOME", "LANG", "LC_ALL", "LOGNAME", "PATH", "SHELL", "TERM", "TMPDIR", "TZ", "USER"})
     if (const char* value = std::getenv(name)) variables.emplace(name, value);  // NOLINT(concurrency-mt-unsafe)
   if (!config.api_key_env.empty()) variables.emplace(config.api_key_env, secret_from(config.api_key_env, role));
+  for (char* const* entry = environ; config.inherit_environment && *entry != nullptr; ++entry) {
+    const std::string_view text = *entry;
+    if (const std::size_t equals = text.find('='); equals != std::string_view::npos)
+      variables.emplace(text.substr(0, equals), text.substr(equals + 1));
+  }
   std::vector<std::string> environment;
   environment.reserve(variables.size());
   for (const auto& [name, value] : variables) environment.push_back((name + '=') += value);

@@ -64,7 +64,11 @@ def relay(sandboxes):
 @pytest.fixture
 def with_sandbox(configure, sandboxes, monkeypatch):
     monkeypatch.setenv("E2B_API_KEY", sandboxes.key)
-    yield lambda **settings: configure(mcp=[], sandbox={"url": sandboxes.url} | settings, link={"patience": 60})
+
+    def write(tables=None, **settings):
+        return configure(mcp=[], sandbox={"url": sandboxes.url} | settings, link={"patience": 60}, **tables or {})
+
+    yield write
     assert machines(sandboxes) == []
 
 
@@ -171,6 +175,13 @@ def test_a_fork_rewinds_memory_and_disk(agent, model, with_sandbox):
     for step, letters in (1, "axy"), (0, "z"):
         model.script(marking(letters))
         assert agent("resume", agent.json("fork", "first", "--at", step)["run"]).stdout == f"{letters} {letters}\n"
+
+
+def test_a_delegate_shares_the_machine_of_its_caller(agent, model, with_sandbox):
+    a, b, c = (call("shell", command=MARK.format(letter)) for letter in "abc")
+    model.script(a, call("clerk", task="mark"), b, say("marked"), c, lambda request: say(results(request)[-1]))
+    config = with_sandbox({"agent": {"delegates": ["clerk"]}, "agents": {"clerk": {}}})
+    assert agent("run", config, "mark").stdout == "abc abc\n"
 
 
 def test_with_outbound_access_a_command_can_be_in_doubt(agent, model, with_sandbox, relay):
