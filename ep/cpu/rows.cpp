@@ -22,7 +22,8 @@ void run(const ScatterRows& step) {
     if (destination == kNowhere) continue;
     const auto [rank, row] = place_of(g, destination);
     if (destination >= 0) {
-      std::memcpy(step.rows[rank] + row * step.row_bytes, step.hidden + pair / g.top_k * step.row_bytes, step.row_bytes);
+      std::memcpy(step.rows[rank] + row * step.row_bytes, step.hidden + pair / g.top_k * step.row_bytes,
+                  step.row_bytes);
     }
     if (step.weights != nullptr) step.row_weights[rank][row] = step.weights[pair];
     if (step.links != nullptr) step.row_links[rank][row] = step.links[pair];

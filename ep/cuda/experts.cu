@@ -97,9 +97,8 @@ __global__ void __launch_bounds__(kWideBlock) clear(const __grid_constant__ Expe
   if (parts.member.header->broken != 0) return;
   for (int slot = 0; slot < homed && parts.experts_to_copy[parts.member.rank * homed + slot] >= 0; ++slot) {
     auto* part = reinterpret_cast<Packed*>(parts.slots[parts.member.rank] + slot * parts.part_bytes);
-    each_stretch<Packed>(parts, [&](Stretch stretch) {
-      stretch.each([&](int, std::int64_t at) { store(part + at, Packed{}); });
-    });
+    each_stretch<Packed>(
+        parts, [&](Stretch stretch) { stretch.each([&](int, std::int64_t at) { store(part + at, Packed{}); }); });
   }
 }
 
@@ -107,7 +106,8 @@ using Kernel = void (*)(ExpertParts);
 
 /// Small tensors, such as scales, may have parts of any size.
 void launch_either(Kernel aligned, Kernel unaligned, const ExpertParts& parts, Launch launch) {
-  const auto addresses = reinterpret_cast<std::intptr_t>(parts.own) | reinterpret_cast<std::intptr_t>(parts.slots.first);
+  const auto addresses =
+      reinterpret_cast<std::intptr_t>(parts.own) | reinterpret_cast<std::intptr_t>(parts.slots.first);
   const bool is_aligned = (addresses | parts.slots.stride | parts.part_bytes) % sizeof(uint4) == 0;
   const std::int64_t most =
       launch.multiprocessors > 0 ? launch.multiprocessors : 4 * device_attribute(cudaDevAttrMultiProcessorCount);

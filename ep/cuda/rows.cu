@@ -12,7 +12,9 @@ constexpr int kPackBytes = 16;
 constexpr int kPieceBytes = kWarp * kPacksPerLane * kPackBytes;
 constexpr int kRowsPerBatch = 16;  // whose links a warp reads at once
 
-__host__ __device__ std::int64_t pieces_in(std::int64_t row_bytes) { return ceil_div<std::int64_t>(row_bytes, kPieceBytes); }
+__host__ __device__ std::int64_t pieces_in(std::int64_t row_bytes) {
+  return ceil_div<std::int64_t>(row_bytes, kPieceBytes);
+}
 
 /// A lane's share of the same piece of any row.
 struct Columns {
@@ -112,7 +114,8 @@ __global__ void __launch_bounds__(kWideBlock) scatter(const __grid_constant__ Sc
   });
 }
 
-/// Calls `visit(first_row, columns, link, has_row)` for each piece of each batch, with a row on each of the first lanes.
+/// Calls `visit(first_row, columns, link, has_row)` for each piece of each batch, with a row on each of the first
+/// lanes.
 template <class Step, class Visit>
 __device__ __forceinline__ void each_batch(const Step& step, Visit visit) {
   const int used = min(*step.used_rows, step.member.geometry.rows);

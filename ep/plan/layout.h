@@ -94,7 +94,9 @@ class Layout {
  private:
   TERCET_PORTABLE int at(int rank, int expert) const { return rank * g_.experts + expert; }
   TERCET_PORTABLE int load(int rank, int expert) const { return tables_.load[at(rank, expert)]; }
-  TERCET_PORTABLE int kept_by(int rank, int expert) const { return std::min(counts_(rank, expert), load(rank, expert)); }
+  TERCET_PORTABLE int kept_by(int rank, int expert) const {
+    return std::min(counts_(rank, expert), load(rank, expert));
+  }
   TERCET_PORTABLE int room_before(int rank, int expert) const {
     return rank == 0 ? 0 : scratch_.room_ends[at(rank - 1, expert)];
   }

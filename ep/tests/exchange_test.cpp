@@ -69,12 +69,28 @@ void be_rank(Windows& windows, int rank, const std::vector<int>& ids) {
 
   cpu::run(CountPairs{member, tokens, ids.data(), destinations.data(), scratch.data(), windows.counts.peers()});
   meet(windows, rank);
-  cpu::run(PlacePairs{member, tokens, ids.data(), destinations.data(), scratch.data(), windows.counts.peers()[rank],
-                      {load.data(), copies.data(), ends.data(), padding.data(), copy_counts.data()}, &stamp,
-                      pair_links.data(), links, &report});
+  cpu::run(PlacePairs{member,
+                      tokens,
+                      ids.data(),
+                      destinations.data(),
+                      scratch.data(),
+                      windows.counts.peers()[rank],
+                      {load.data(), copies.data(), ends.data(), padding.data(), copy_counts.data()},
+                      &stamp,
+                      pair_links.data(),
+                      links,
+                      &report});
   EXPECT_LE(ends.back(), g.rows);
-  cpu::run(ScatterRows{member, tokens, kRowBytes, destinations.data(), std::as_bytes(std::span(hidden)).data(), nullptr,
-                       pair_links.data(), windows.rows.peers<std::byte>(), {}, windows.links.peers()});
+  cpu::run(ScatterRows{member,
+                       tokens,
+                       kRowBytes,
+                       destinations.data(),
+                       std::as_bytes(std::span(hidden)).data(),
+                       nullptr,
+                       pair_links.data(),
+                       windows.rows.peers<std::byte>(),
+                       {},
+                       windows.links.peers()});
   meet(windows, rank);
   cpu::run(ExpandRows{member, kRowBytes, &ends.back(), links, rows, nullptr, links, rows, nullptr});
   for (int segment = 0, i = 0; segment < g.segments(); ++segment) {
@@ -83,8 +99,15 @@ void be_rank(Windows& windows, int rank, const std::vector<int>& ids) {
   }
   cpu::run(FoldRows{member, kRowBytes, Element::float32, &ends.back(), links, rows, nullptr, rows, nullptr});
   meet(windows, rank);
-  cpu::run(GatherRows{member, tokens, kRowBytes, Element::float32, destinations.data(),
-                      windows.rows.peers<const std::byte>(), {}, std::as_writable_bytes(std::span(sums)).data(), nullptr});
+  cpu::run(GatherRows{member,
+                      tokens,
+                      kRowBytes,
+                      Element::float32,
+                      destinations.data(),
+                      windows.rows.peers<const std::byte>(),
+                      {},
+                      std::as_writable_bytes(std::span(sums)).data(),
+                      nullptr});
 
   for (int i = 0; i < tokens * kWidth; ++i) {
     int factor = 0;

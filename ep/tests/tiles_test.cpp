@@ -21,8 +21,11 @@ Tiles walk_all(Result result, int walkers) {
   int slots = 0;
   const GroupedProduct product{
       .result = result,
+      .rows = kEnds.back(),
       .segment_ends = kEnds.data(),
-      .matrices{.slots = &slots, .own_count = 3, .homed = 4, .outputs = kOutputs, .inputs = kInputs}};
+      .input_rows = nullptr,
+      .output_rows = nullptr,
+      .matrices{.own = nullptr, .slots = &slots, .own_count = 3, .homed = 4, .outputs = kOutputs, .inputs = kInputs}};
   Tiles tiles;
   for (int walker = 0; walker < walkers; ++walker) {
     TileWalk walk(product, walker, walkers);

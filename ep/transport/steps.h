@@ -35,8 +35,9 @@ struct PlanScratch {
         block_starts(layout + LayoutScratch::ints(g)) {}
 
   static std::int64_t ints(const Geometry& g, std::int64_t tokens) {
-    const std::int64_t blocks = ceil_div<std::int64_t>(tokens * g.top_k, kPairsPerBlock);
-    return BalanceScratch::move_ints(g) + BalanceScratch::hot_ints(g) + LayoutScratch::ints(g) + blocks * (g.experts + 1);
+    const auto blocks = ceil_div<std::int64_t>(tokens * g.top_k, kPairsPerBlock);
+    return BalanceScratch::move_ints(g) + BalanceScratch::hot_ints(g) + LayoutScratch::ints(g) +
+           blocks * (g.experts + 1);
   }
 };
 

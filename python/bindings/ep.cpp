@@ -94,8 +94,12 @@ void run(Arguments& arguments, Read read) {
 
 void count_pairs(Arguments& arguments) {
   run(arguments, [](Reader& in) {
-    return CountPairs{
-        .member = in.member(), .tokens = in(), .ids = in(), .ordinals = in(), .scratch = in(), .counts = in.peers<int>()};
+    return CountPairs{.member = in.member(),
+                      .tokens = in(),
+                      .ids = in(),
+                      .ordinals = in(),
+                      .scratch = in(),
+                      .counts = in.peers<int>()};
   });
 }
 
@@ -108,7 +112,8 @@ void place_pairs(Arguments& arguments) {
         .destinations = in(),
         .scratch = in(),
         .counts = in(),
-        .tables{.load = in(), .experts_to_copy = in(), .segment_ends = in(), .padding_ranges = in(), .copy_counts = in()},
+        .tables{
+            .load = in(), .experts_to_copy = in(), .segment_ends = in(), .padding_ranges = in(), .copy_counts = in()},
         .stamp = in(),
         .pair_links = in(),
         .row_links = in(),
@@ -118,30 +123,57 @@ void place_pairs(Arguments& arguments) {
 
 void scatter_rows(Arguments& arguments) {
   run(arguments, [](Reader& in) {
-    return ScatterRows{.member = in.member(), .tokens = in(), .row_bytes = in(), .destinations = in(), .hidden = in(),
-                       .weights = in(), .links = in(), .rows = in.peers<std::byte>(), .row_weights = in.peers<float>(),
+    return ScatterRows{.member = in.member(),
+                       .tokens = in(),
+                       .row_bytes = in(),
+                       .destinations = in(),
+                       .hidden = in(),
+                       .weights = in(),
+                       .links = in(),
+                       .rows = in.peers<std::byte>(),
+                       .row_weights = in.peers<float>(),
                        .row_links = in.peers<int>()};
   });
 }
 
 void expand_rows(Arguments& arguments) {
   run(arguments, [](Reader& in) {
-    return ExpandRows{.member = in.member(), .row_bytes = in(), .used_rows = in(), .links = in(), .rows = in(),
-                      .weights = in(), .links_out = in(), .rows_out = in(), .weights_out = in()};
+    return ExpandRows{.member = in.member(),
+                      .row_bytes = in(),
+                      .used_rows = in(),
+                      .links = in(),
+                      .rows = in(),
+                      .weights = in(),
+                      .links_out = in(),
+                      .rows_out = in(),
+                      .weights_out = in()};
   });
 }
 
 void fold_rows(Arguments& arguments) {
   run(arguments, [](Reader& in) {
-    return FoldRows{.member = in.member(), .row_bytes = in(), .element = in(), .used_rows = in(), .links = in(),
-                    .rows = in(), .weights = in(), .rows_out = in(), .weights_out = in()};
+    return FoldRows{.member = in.member(),
+                    .row_bytes = in(),
+                    .element = in(),
+                    .used_rows = in(),
+                    .links = in(),
+                    .rows = in(),
+                    .weights = in(),
+                    .rows_out = in(),
+                    .weights_out = in()};
   });
 }
 
 void gather_rows(Arguments& arguments) {
   run(arguments, [](Reader& in) {
-    return GatherRows{.member = in.member(), .tokens = in(), .row_bytes = in(), .element = in(), .destinations = in(),
-                      .rows = in.peers<const std::byte>(), .row_weights = in.peers<const float>(), .hidden = in(),
+    return GatherRows{.member = in.member(),
+                      .tokens = in(),
+                      .row_bytes = in(),
+                      .element = in(),
+                      .destinations = in(),
+                      .rows = in.peers<const std::byte>(),
+                      .row_weights = in.peers<const float>(),
+                      .hidden = in(),
                       .weights = in()};
   });
 }
@@ -161,21 +193,37 @@ void clear_slots(Arguments& arguments) {
 void grouped_product(Arguments& arguments) {
   run(arguments, [](Reader& in) {
     return cuda::GroupedProduct{
-        .result = in(), .rows = in(), .segment_ends = in(), .input_rows = in(), .output_rows = in(),
+        .result = in(),
+        .rows = in(),
+        .segment_ends = in(),
+        .input_rows = in(),
+        .output_rows = in(),
         .matrices{.own = in(), .slots = in(), .own_count = in(), .homed = in(), .outputs = in(), .inputs = in()}};
   });
 }
 
 void gated_activation(Arguments& arguments) {
   run(arguments, [](Reader& in) {
-    return cuda::GatedActivation{.activation = in(), .rows = in(), .width = in(), .used_rows = in(), .gate_up = in(),
-                                 .weights = in(), .values = in(), .gate_up_gradients = in(), .weight_gradients = in()};
+    return cuda::GatedActivation{.activation = in(),
+                                 .rows = in(),
+                                 .width = in(),
+                                 .used_rows = in(),
+                                 .gate_up = in(),
+                                 .weights = in(),
+                                 .values = in(),
+                                 .gate_up_gradients = in(),
+                                 .weight_gradients = in()};
   });
 }
 
 Barrier read_barrier(Reader& in) {
-  Barrier barrier{.ranks = in(), .rank = in(), .headers = in.peers<Header>(), .report = in(), .tag = in(),
-                  .plan_stamp = in(), .timeout_ns = in()};
+  Barrier barrier{.ranks = in(),
+                  .rank = in(),
+                  .headers = in.peers<Header>(),
+                  .report = in(),
+                  .tag = in(),
+                  .plan_stamp = in(),
+                  .timeout_ns = in()};
   if (const Note* note = in(); note != nullptr) barrier.note = *note;
   return barrier;
 }
@@ -208,8 +256,9 @@ void measure(Arguments& arguments) {
   std::int64_t* sizes = Reader::Field{arguments.integer("sizes")};
   std::int64_t tokens = 0;
   const Geometry g = read_geometry(arguments, tokens);
-  std::ranges::copy(std::array<std::int64_t, 5>{g.rows, g.tolerance, PlanScratch::ints(g, tokens), sizeof(Header), sizeof(Report)},
-                    sizes);
+  std::ranges::copy(
+      std::array<std::int64_t, 5>{g.rows, g.tolerance, PlanScratch::ints(g, tokens), sizeof(Header), sizeof(Report)},
+      sizes);
 }
 
 std::size_t granularity(Arguments& arguments) {
@@ -232,7 +281,7 @@ std::size_t allocate_shareable(Arguments& arguments) {
 struct MappedBytes {
   Mapping mapping;
   std::int64_t size = 0;
-  DLManagedTensor tensor{};
+  DLManagedTensor tensor{};  // NOLINT(bugprone-invalid-enum-default-initialization)
 };
 
 /// A tensor of bytes, which keeps the mapping alive.

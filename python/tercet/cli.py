@@ -1,6 +1,7 @@
 """The `tercet` command. Each subcommand imports its own code, so that `--help` does not wait for PyTorch."""
 
 import argparse
+import dataclasses
 import io
 import math
 import os
@@ -16,10 +17,10 @@ DEFAULT_STEPS = 500
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    if argv and argv[0] == "sandbox":  # its own parser must see every argument, `--help` and `--` too
-        arguments = argparse.Namespace(run=lambda _: native.forward("tercet-sandbox", argv[1:]))
+    if argv and argv[0] in ("sandbox", "agent"):  # its own parser must see every argument, `--help` and `--` too
+        arguments = argparse.Namespace(run=lambda _: native.forward(f"tercet-{argv[0]}", argv[1:]))
     else:
-        arguments = _parser().parse_args(argv)
+        arguments = _parser().parse_args(argv, argparse.Namespace(argv=argv))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a sample may hold characters that the locale lacks
     try:
@@ -38,9 +39,17 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _train(arguments: argparse.Namespace) -> int:
-    from tercet.train import job
+    from tercet.train import command
 
-    return job.run(arguments.data, arguments.steps, arguments.out, arguments.seed, arguments.device)
+    return command.run(
+        arguments.data,
+        arguments.steps,
+        arguments.out,
+        arguments.seed,
+        arguments.device,
+        arguments.ranks,
+        arguments.argv,
+    )
 
 
 def _generate(arguments: argparse.Namespace) -> int:
@@ -56,6 +65,27 @@ def _bench_kda(arguments: argparse.Namespace) -> int:
     from tercet.bench import kda
 
     return kda.run(arguments.device, arguments.only, arguments.impl, arguments.heads, arguments.tokens)
+
+
+def _bench_ep(arguments: argparse.Namespace) -> int:
+    from tercet.bench import ep
+
+    options = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(ep.Options)}
+    return ep.run(ep.Options(**options), arguments.argv)
+
+
+def _bench_agent(arguments: argparse.Namespace) -> int:
+    from tercet.bench import agent
+
+    return agent.run(
+        arguments.only,
+        arguments.steps,
+        arguments.rounds,
+        arguments.memories,
+        arguments.embedder,
+        arguments.peers,
+        arguments.json,
+    )
 
 
 def _bench_sandbox(arguments: argparse.Namespace) -> int:
@@ -75,7 +105,9 @@ def _doctor(_: argparse.Namespace) -> int:
 def _parser() -> argparse.ArgumentParser:
     # Without abbreviations, a new flag cannot break a command line that works today.
     parser = argparse.ArgumentParser(
-        prog="tercet", description="Train models on Tercet's kernels, and run its sandboxes.", allow_abbrev=False
+        prog="tercet",
+        description="Train models on Tercet's kernels, and run its sandboxes and agents.",
+        allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"tercet {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -92,6 +124,9 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--steps", type=positive, default=DEFAULT_STEPS, metavar="N", help="default: %(default)s")
     train.add_argument("--out", type=_path, metavar="DIR", help="default: a new folder under runs/")
     train.add_argument("--seed", type=seed, default=0, metavar="N", help="default: %(default)s")
+    train.add_argument(
+        "--ranks", type=positive, metavar="N", help="share the batch and the experts among N processes; default: 1"
+    )
 
     generate = _command(commands, "generate", "continue a prompt with a trained model", _generate)
     generate.add_argument("dir", type=_path, metavar="DIR", help="the folder that `tercet train` wrote")
@@ -110,6 +145,21 @@ def _parser() -> argparse.ArgumentParser:
     kda.add_argument("--heads", type=positive, metavar="N", help="default: 96 on a GPU, 8 on the CPU")
     kda.add_argument("--tokens", type=positive, metavar="N", help="default: 8,192 on a GPU, 2,048 on the CPU")
 
+    ep = _command(parts, "ep", "chart a layer of experts against imbalance, with and without balancing", _bench_ep)
+    ep.add_argument(
+        "--shapes", nargs="+", choices=bench.EP_SHAPES, help="default: moonep and k3 on a GPU, small on the CPU"
+    )
+    ep.add_argument(
+        "--ranks",
+        type=_number(int, 2, 256),
+        metavar="N",
+        help="real processes; default: 8 virtual ranks on one GPU, or a process for each core, from 2 to 8",
+    )
+    ep.add_argument("--tokens", type=positive, metavar="N", help="on each rank; default: 8,192")
+    ep.add_argument("--repeats", type=positive, default=20, metavar="N", help="default: %(default)s")
+    ep.add_argument("--seed", type=seed, default=1234, metavar="N", help="of the routing; default: %(default)s")
+    ep.add_argument("--chart", type=_path, default="runs/bench-ep.png", metavar="FILE", help="default: %(default)s")
+
     boxes = _command(parts, "sandbox", "time sandboxes through the HTTP API, beside plain QEMU", _bench_sandbox)
     boxes.add_argument(
         "--only",
@@ -126,10 +176,30 @@ def _parser() -> argparse.ArgumentParser:
     boxes.add_argument("--paused", type=positive, default=1000, metavar="N", help="for density; default: %(default)s")
     boxes.add_argument("--json", action="store_true", help="print the figures and every sample as JSON")
 
+    agents = _command(parts, "agent", "time the agent's steps beside LangGraph and DBOS, and its memory", _bench_agent)
+    agents.add_argument(
+        "--only", nargs="+", choices=bench.AGENT_ROWS, default=bench.AGENT_ROWS, help="default: all rows"
+    )
+    agents.add_argument(
+        "--steps", type=positive, default=10_000, metavar="N", help="of the long run; default: %(default)s"
+    )
+    agents.add_argument("--rounds", type=positive, default=5, metavar="N", help="default: %(default)s")
+    agents.add_argument(
+        "--memories", type=positive, default=100_000, metavar="N", help="footprint takes a tenth; default: %(default)s"
+    )
+    agents.add_argument(
+        "--embedder", type=_path, metavar="DIR", help="an embedding model's folder, for recall and footprint"
+    )
+    agents.add_argument(
+        "--peers", type=_path, metavar="PYTHON", help="a Python that has LangGraph and DBOS; default: this one"
+    )
+    agents.add_argument("--json", action="store_true", help="print the figures as JSON")
+
     commands.add_parser("sandbox", help="run and serve microVM sandboxes")
+    commands.add_parser("agent", help="run agents that keep working off the cloud")
     _command(commands, "doctor", "say which path each part takes on this machine, and why", _doctor)
 
-    for command in (train, generate, kda):
+    for command in (train, generate, kda, ep):
         command.add_argument(
             "--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: a GPU if the kernels run on it"
         )

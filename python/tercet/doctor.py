@@ -8,7 +8,9 @@ import shutil
 import torch
 
 from _tercet_fla_hook import is_installed, turned_off_by
-from tercet import __version__, drop_in, machine, native
+from tercet import __version__, drop_in, ep, machine, native
+from tercet.ep._native import resolve_device
+from tercet.ep._reference import dense_experts, relative_error
 from tercet.kda import _native, chunk_kda, reference
 
 
@@ -31,7 +33,10 @@ def run() -> int:
     obstacle = machine.why_no_gpu()
     _line("train, generate", f"on the CPU in float32: {obstacle}" if obstacle else "on GPU 0 in bfloat16")
     _line("FLA drop-in", _drop_in_path(obstacle))
+    for device in [torch.device("cpu"), *map(torch.device, range(torch.cuda.device_count()))]:
+        healthy &= _try_experts(device)
     _line("Sandboxes", _sandbox_path())
+    _line("Agents", _agent_path())
     return 0 if healthy else 1
 
 
@@ -52,6 +57,41 @@ def _try_kernel(label: str, device: torch.device, dtype: torch.dtype, limit: flo
     verdict = "yes" if error <= limit else "FAILED"
     _line(label, f"{verdict}: {machine.device_name(device)}; a trial call is within {error:.0e} of float64")
     return error <= limit
+
+
+def _try_experts(device: torch.device) -> bool:
+    on_gpu = device.type == "cuda"
+    label = f"Experts on GPU {device.index}" if on_gpu else "Experts on CPU"
+    try:
+        resolve_device(device)
+    except ValueError as obstacle:
+        _line(label, f"no: {obstacle}")
+        return True
+    dtype, limit = (torch.bfloat16, 1e-2) if on_gpu else (torch.float32, 1e-5)
+    try:
+        with torch.no_grad():
+            layer = ep.MoE(64, 32, 4, 2, num_ep_ranks=1, device=device, dtype=dtype)
+            x = torch.randn(100, 64, device=device, dtype=dtype)
+            error = relative_error(layer(x), dense_experts(x, *layer.route(x), layer.gate_up, layer.down, x).output)
+    except (ImportError, RuntimeError, ValueError) as failure:
+        _line(label, f"FAILED: {failure}")
+        return False
+    try:
+        ep.buffer.create_nvl_dist_tensor(
+            [ep.buffer.get_vmm_granularity(device=device)], torch.uint8, 0, 1, device=device
+        )
+        path = f"ranks on this machine use {'peer memory, between GPUs that allow it' if on_gpu else 'shared memory'}"
+    except RuntimeError as failure:
+        path = f"ranks use torch.distributed: {failure}"
+    _line(label, f"{'yes' if error <= limit else 'FAILED'}: a trial layer is within {error:.0e} of float64; {path}")
+    return error <= limit
+
+
+def _agent_path() -> str:
+    try:
+        return f"{native.program('tercet-agent')}. `tercet agent status` describes a deployment"
+    except FileNotFoundError as error:
+        return f"no: {error}"
 
 
 def _sandbox_path() -> str:

@@ -38,8 +38,8 @@ struct GroupedProduct {
 
 enum class Activation : std::uint8_t { swiglu, situ_glu };
 
-/// values = activation(gate, up) times the row's route weight. For the backward pass, `values` holds its own gradient on
-/// entry, and the gradients of the other two are written as well.
+/// values = activation(gate, up) times the row's route weight. For the backward pass, `values` holds its own gradient
+/// on entry, and the gradients of the other two are written as well.
 struct GatedActivation {
   Activation activation;
   int rows;
@@ -47,7 +47,7 @@ struct GatedActivation {
   const int* used_rows;
   const void* gate_up;  ///< [rows, 2, width]
   const float* weights;
-  void* values;              ///< [rows, width]
+  void* values;             ///< [rows, width]
   void* gate_up_gradients;  ///< null for the forward pass
   float* weight_gradients;
 };

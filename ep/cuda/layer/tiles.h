@@ -39,7 +39,8 @@ class TileWalk {
       begin_ = end_;
       end_ = product_.segment_ends[segment_];
       const bool is_written = end_ > begin_ || segment_ < matrices.own_count;
-      tile_rows_ = makes_matrices ? (is_written ? ceil_div(matrices.outputs, kTileRows) : 0) : (end_ - begin_) / kTileRows;
+      const int matrix_rows = is_written ? matrices.outputs : 0;
+      tile_rows_ = ceil_div(makes_matrices ? matrix_rows : end_ - begin_, kTileRows);
     }
     const int band = index_ / (kBandRows * columns);
     const int within = index_ % (kBandRows * columns);

@@ -3,3 +3,5 @@
 KDA_ROWS = ("prefill", "unbounded", "train", "decode", "scaling")
 KDA_IMPLEMENTATIONS = ("ours", "fla", "flash_kda", "transformers", "fla_naive")
 SANDBOX_ROWS = ("start", "snapshot", "fork", "qemu", "density")
+EP_SHAPES = ("moonep", "k3", "small")
+AGENT_ROWS = ("step", "growth", "recall", "footprint")

@@ -43,7 +43,7 @@ def extra_bytes(call: Call, device: torch.device) -> int:
         before = torch.cuda.memory_allocated()
         call()
         return torch.cuda.max_memory_allocated() - before
-    os.environ.setdefault("KINETO_LOG_LEVEL", "5")  # without a GPU the profiler prints an error that is none
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # without a GPU the profiler prints an error that is none
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=False) as profile:
         call()
     events = sorted((e for e in profile.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns())

@@ -50,7 +50,9 @@ class HopperArithmetic:
     def activate(self, gate_up: Tensor, weights: Tensor, values: Tensor) -> None:
         self._activate(gate_up, weights, values, None, None)
 
-    def activate_backward(self, gate_up: Tensor, weights: Tensor, values: Tensor, gradients: tuple[Tensor, Tensor]) -> None:
+    def activate_backward(
+        self, gate_up: Tensor, weights: Tensor, values: Tensor, gradients: tuple[Tensor, Tensor]
+    ) -> None:
         self._activate(gate_up, weights, values, *gradients)
 
     def _multiply(self, result: int, inputs: Tensor, outputs: Tensor, matrices: Matrices) -> None:
@@ -93,7 +95,9 @@ class HostArithmetic:
         used = self._ends[-1]
         values[:used] = self._weighted(gate_up[:used], weights[:used])
 
-    def activate_backward(self, gate_up: Tensor, weights: Tensor, values: Tensor, gradients: tuple[Tensor, Tensor]) -> None:
+    def activate_backward(
+        self, gate_up: Tensor, weights: Tensor, values: Tensor, gradients: tuple[Tensor, Tensor]
+    ) -> None:
         """`values` holds its gradient on entry, and itself after. `gradients` are gate_up's and the weights'."""
         used = self._ends[-1]
         inputs = [x[:used].detach().requires_grad_() for x in (gate_up, weights)]

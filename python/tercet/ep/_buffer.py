@@ -54,7 +54,9 @@ class Buffer:
     ) -> None:
         self._channel: Channel | None = None
         if isinstance(group, int):
-            raise TypeError("group must be a process group; MoonEP's older interface, which has B there, is not offered")
+            raise TypeError(
+                "group must be a process group; MoonEP's older interface, which has B there, is not offered"
+            )
         self._group = Group(group, num_ep_ranks, timeout)
         self._transport_choice = transport_choice(transport)
         self._may_move = device is None
@@ -62,7 +64,12 @@ class Buffer:
         # Agreement comes first: a rank that stopped at its own bad size would leave the others to time out.
         sizes = {"S": S, "H": H, "K": K, "E": E, "num_ep_ranks": num_ep_ranks, "token_padding": token_padding}
         self._group.agree(
-            "Buffer()", **sizes, tolerance=real_number("tolerance", tolerance), dtype=dtype, device=device.type, transport=self._transport_choice
+            "Buffer()",
+            **sizes,
+            tolerance=real_number("tolerance", tolerance),
+            dtype=dtype,
+            device=device.type,
+            transport=self._transport_choice,
         )
         S, H, K, E, ranks, padding = (whole_number(name, size) for name, size in sizes.items())
         if ranks != self._group.size:
@@ -145,7 +152,9 @@ class Buffer:
                 weights = _checks.readable(weights)
                 weights_out = alias(window.weights) if router_weights_zero_copy else torch.empty_like(window.weights)
             if plan is None:
-                ids = _checks.readable(_checks.tensor("topk_experts_sk", topk_experts_sk, pairs, [torch.int32], row.device))
+                ids = _checks.readable(
+                    _checks.tensor("topk_experts_sk", topk_experts_sk, pairs, [torch.int32], row.device)
+                )
                 if tokens_per_expert is not None:  # the ids are counted anew, so a wrong histogram does no harm
                     _checks.tensor("tokens_per_expert", tokens_per_expert, (g.experts,), [torch.int32], row.device)
                 plan = _plan.blank_plan(window, len(hidden))
@@ -239,11 +248,13 @@ class Buffer:
         return self._move_parts(reduce, plan, async_finish, names, given, _native.ELEMENTS)
 
     def _connect(self, width: int, dtype: torch.dtype, device: torch.device) -> None:
-        transport = connect(self._group, self._geometry, _checks.row_format(width, dtype, device), self._transport_choice)
+        transport = connect(
+            self._group, self._geometry, _checks.row_format(width, dtype, device), self._transport_choice
+        )
         self._channel = Channel(self._group, transport, self._stream_priority)
 
     def _follow(self, first_tokens: object) -> None:
-        """MoonEP's constructor names no device, so on a machine with a GPU the first tokens may still choose the CPU."""
+        """MoonEP's constructor names no device, so even beside a GPU the first tokens may choose the CPU."""
         may_move, self._may_move = self._may_move, False
         row = self._live().row
         if may_move and isinstance(first_tokens, Tensor) and first_tokens.is_cpu and row.device.type != "cpu":
@@ -266,7 +277,9 @@ class Buffer:
         channel = self._live()
         with channel.admitting():
             plan = _checks.plan(channel.window, plan)
-            used = [(own, pool) for own, pool in names if given[own] is not None or given[pool] is not None] or names[:1]
+            used = [(own, pool) for own, pool in names if given[own] is not None or given[pool] is not None] or names[
+                :1
+            ]
             parts = [_checks.parts(channel.window, pair, (given[pair[0]], given[pair[1]]), dtypes) for pair in used]
         shared = all(_sharing.is_shared(pool, self._group) for _, pool in parts)
         if channel.maps_memory and not shared:

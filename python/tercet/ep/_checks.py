@@ -62,7 +62,9 @@ def plan(window: Window, given: object) -> MoonEPCommPlan:
     return given
 
 
-def parts(window: Window, names: tuple[str, str], given: tuple[object, object], dtypes: Collection[torch.dtype] | None) -> Parts:
+def parts(
+    window: Window, names: tuple[str, str], given: tuple[object, object], dtypes: Collection[torch.dtype] | None
+) -> Parts:
     """Both are written in place, or too large to copy unasked, so their layout must be right."""
     g, device = window.geometry, window.row.device
     own, pool = given

@@ -47,7 +47,7 @@ class Engine:
             for shape in ((g.homed, 2 * inner_width, row.width), (g.homed, row.width, inner_width)):
                 size = math.prod(shape) * row.dtype.itemsize
                 self.pools.append(allocate(size)[:, :size].view(row.dtype).unflatten(1, shape))
-        self._slots = [pool[channel.window.rank] for pool in self.pools] or [None, None]
+        self._slots = [pool[channel.window.rank] for pool in self.pools] if self.pools else (None, None)
 
     def forward(
         self, hidden: Tensor, ids: Tensor, weights: Tensor, experts: Experts, activation: str, *, keep: bool

@@ -9,6 +9,7 @@ import time
 from typing import Any
 
 import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 from tercet.ep import _errors
 from tercet.ep._errors import CommunicationError, name_ranks
@@ -46,11 +47,11 @@ class Group:
             raise RuntimeError("the default process group is gone, or was never made")
         return group
 
-    def store(self) -> dist.Store:
+    def store(self) -> c10d.Store:
         # torchrun's store outlives the workers that it restarts.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         store = dist.distributed_c10d._get_process_group_store(self.process_group)
-        return dist.PrefixStore(f"tercet-ep/{attempt}", store)
+        return c10d.PrefixStore(f"tercet-ep/{attempt}", store)
 
     def gather(self, step: str, value: Any) -> list[Any]:
         """Every rank's `value`, which JSON must be able to hold."""

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
@@ -158,7 +159,7 @@ class MoE(nn.Module):
 
 
 # The lazy form, since importing the compiler takes a second.
-_run_uncompiled = torch._disable_dynamo(MoE._run)
+_run_uncompiled = _disable_dynamo(MoE._run)
 
 
 class _Experts(torch.autograd.Function):

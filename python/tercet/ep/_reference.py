@@ -21,7 +21,10 @@ def dense_experts(
     results = Results(*(torch.zeros_like(like, dtype=torch.float64) for like in (x, x, weights, gate_up, down)))
     for expert in range(len(down)):
         tokens, places = (ids == expert).nonzero(as_tuple=True)
-        inputs = [t.detach().double().requires_grad_() for t in (x[tokens], weights[tokens, places], gate_up[expert], down[expert])]
+        inputs = [
+            t.detach().double().requires_grad_()
+            for t in (x[tokens], weights[tokens, places], gate_up[expert], down[expert])
+        ]
         with torch.enable_grad():
             gate, up = (inputs[0] @ inputs[2].T).chunk(2, dim=1)
             if activation == "swiglu":

@@ -49,14 +49,20 @@ def create_nvl_dist_tensor(
     ranks = Group(group, world_size, timeout)
     device = _native.resolve_device(device)
     ranks.agree(
-        "create_nvl_dist_tensor()", chunk_shape=list(chunk_shape), dtype=dtype, world_size=world_size, device=device.type
+        "create_nvl_dist_tensor()",
+        chunk_shape=list(chunk_shape),
+        dtype=dtype,
+        world_size=world_size,
+        device=device.type,
     )
     for rank, claimed in enumerate(ranks.gather("create_nvl_dist_tensor()", [int(local_rank), int(world_size)])):
         if claimed != [rank, ranks.size]:
             raise ValueError(f"rank {rank} of {ranks.size} passed local_rank={claimed[0]} and world_size={claimed[1]}")
     first, *rest = _sizes(chunk_shape)
     if (padded := pad_dim0_for_alignment(chunk_shape, dtype, device=device)) != first:
-        raise ValueError(f"the chunk's first dimension must be padded from {first} to {padded}: see pad_dim0_for_alignment")
+        raise ValueError(
+            f"the chunk's first dimension must be padded from {first} to {padded}: see pad_dim0_for_alignment"
+        )
     size = first * math.prod(rest) * dtype.itemsize
     if size >= 2**56:
         raise ValueError(f"a chunk of {size} bytes is more than any machine can map")

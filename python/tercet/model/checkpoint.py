@@ -10,6 +10,7 @@ import safetensors
 import safetensors.torch
 import torch
 
+from tercet.ep import MoE
 from tercet.model.config import Config
 from tercet.model.language_model import LanguageModel
 
@@ -22,6 +23,8 @@ def save(model: LanguageModel, directory: str | os.PathLike[str], *, overwrite: 
     path = Path(directory) / FILE_NAME
     if path.exists() and not overwrite:
         raise FileExistsError(f"{path} exists; pass overwrite=True to replace it")
+    if any(isinstance(m, MoE) and len(m.own_experts) < model.config.experts for m in model.modules()):
+        raise ValueError("this rank holds only some of the model's experts, so it cannot save the model")
     tensors = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
     _check_finite(tensors)  # such a file would not load, and might replace one that does
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,8 +1,10 @@
 """The stack of layers."""
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
+from tercet.ep import MoE
 from tercet.model.config import Config
 from tercet.model.delta_attention import DeltaAttention, DeltaState
 from tercet.model.latent_attention import LatentAttention
@@ -33,25 +35,37 @@ class FeedForward(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, config: Config, index: int) -> None:
+    def __init__(
+        self, config: Config, index: int, expert_group: dist.ProcessGroup | None, max_tokens: int | None
+    ) -> None:
         super().__init__()
         self.attention_norm = nn.RMSNorm(config.width, eps=config.norm_epsilon)
         self.attention = DeltaAttention(config) if (index + 1) % config.mla_every else LatentAttention(config)
         self.feed_forward_norm = nn.RMSNorm(config.width, eps=config.norm_epsilon)
         self.feed_forward = FeedForward(config)
+        self.experts = None
+        if config.experts and index > 0:
+            sizes = (config.width, config.expert_width, config.experts, config.experts_per_token, max_tokens)
+            ranks = 1 if expert_group is None else None
+            self.experts = MoE(*sizes, group=expert_group, num_ep_ranks=ranks, activation="situ_glu")
 
     def forward(self, x: Tensor, past: LayerState, keep_state: bool) -> tuple[Tensor, LayerState]:
         mixed, state = self.attention(self.attention_norm(x), past, keep_state)
         x = x + mixed
-        return x + self.feed_forward(self.feed_forward_norm(x)), state
+        normed = self.feed_forward_norm(x)
+        x = x + self.feed_forward(normed)
+        return x if self.experts is None else x + self.experts(normed), state
 
 
 class LanguageModel(nn.Module):
-    def __init__(self, config: Config) -> None:
+    def __init__(
+        self, config: Config, *, expert_group: dist.ProcessGroup | None = None, max_tokens: int | None = None
+    ) -> None:
+        """With `expert_group`, each of its ranks holds some of the experts, and passes at most `max_tokens` a call."""
         super().__init__()
         self.config = config
         self.embedding = nn.Embedding(config.vocab_size, config.width)
-        self.blocks = nn.ModuleList(Block(config, index) for index in range(config.layers))
+        self.blocks = nn.ModuleList(Block(config, index, expert_group, max_tokens) for index in range(config.layers))
         self.norm = nn.RMSNorm(config.width, eps=config.norm_epsilon)
         self.head = nn.Linear(config.width, config.vocab_size, bias=False)
 

@@ -8,9 +8,10 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 
+import torch
 from tqdm import tqdm
 
 from tercet.machine import device_name
@@ -18,35 +19,50 @@ from tercet.model import LanguageModel, checkpoint
 from tercet.train import loop, run_folder
 from tercet.train.corpus import Corpus
 from tercet.train.documents import read_documents, standard_library_documents
-from tercet.train.placement import place
 from tercet.train.plot import plot_losses
+from tercet.train.ranks import Ranks
 from tercet.train.run_folder import METRICS, PLOT, SUMMARY
 from tercet.train.sampling import print_continuation
 
 CHECKPOINT_INTERVAL_S = 60
 
 
-def run(data: Path | None, steps: int, out: Path | None, seed: int, device_choice: str) -> int:
-    """Returns the exit status."""
-    if out:
-        run_folder.check_unused(out)
-    device = place(device_choice)
-    corpus = Corpus.from_documents(read_documents(data, _note) if data else standard_library_documents())
-    model = loop.new_model(seed, device)
+def run(data: Path | None, steps: int, out: Path | None, seed: int, device: torch.device, ranks: Ranks) -> int:
+    """Returns the exit status. Only the first rank reads the text, writes files and prints."""
+
+    def prepare() -> Corpus:
+        if out:
+            run_folder.check_unused(out)
+        return Corpus.from_documents(read_documents(data, _note) if data else standard_library_documents())
+
+    corpus = ranks.from_first(prepare)
+    if corpus is None:
+        return 0  # the first rank says why
+    model = loop.new_model(seed, device, ranks)
+    if not ranks.is_first:
+        with _deferred_stop() as signals:
+            for _ in _saved_steps(model, corpus, steps, seed, ranks, signals, lambda _: None):
+                pass
+        return 0
     directory = out or run_folder.make_default()
     directory.mkdir(parents=True, exist_ok=True)
 
     passes = steps * loop.BATCH * loop.CONTEXT / len(corpus.training)
     source = data or "the Python standard library"
     print(f"Text    {source}: {len(corpus.training):,} bytes to train on, {len(corpus.held_out):,} held out")
-    print(f"Model   {sum(p.numel() for p in model.parameters()):,} parameters, three KDA layers to each MLA layer")
-    print(f"Device  {device_name(device)}")
+    with torch.device("meta"):
+        parameters = sum(p.numel() for p in LanguageModel(model.config).parameters())
+    experts = f"{model.config.experts_per_token} of {model.config.experts} experts for each token"
+    print(f"Model   {parameters:,} parameters, three KDA layers to each MLA layer, {experts}")
+    print(f"Device  {device_name(device)}{f', for each of {ranks.size} ranks' if ranks.size > 1 else ''}")
     print(f"Output  {directory}", flush=True)
     if passes > 5:
         _note(f"{steps} steps read this text {passes:.0f} times, so the model may memorise it; try fewer --steps")
 
     with _deferred_stop() as signals:
-        losses = _train_and_save(model, corpus, steps, seed, directory, signals, becomes_latest=out is None)
+        model, losses = _train_and_save(
+            model, corpus, steps, seed, ranks, directory, signals, becomes_latest=out is None
+        )
         if signals:
             plot_losses(directory / PLOT, "Training loss (interrupted)", {"training": losses}, {})
             _last_note(f"stopped after step {len(losses)}; the model so far is in {directory / checkpoint.FILE_NAME}")
@@ -85,43 +101,73 @@ def _train_and_save(
     corpus: Corpus,
     steps: int,
     seed: int,
+    ranks: Ranks,
     directory: Path,
     signals: list[int],
     *,
     becomes_latest: bool,
-) -> list[float]:
-    """Returns each step's loss. Stops early once `signals` has an entry."""
+) -> tuple[LanguageModel, list[float]]:
+    """Returns the model with all of its experts, and each step's loss."""
+    saved = model
 
-    def save() -> None:
+    def save(whole: LanguageModel) -> None:
+        nonlocal saved
         is_first = not (directory / checkpoint.FILE_NAME).exists()
-        checkpoint.save(model, directory, overwrite=True)
+        checkpoint.save(whole, directory, overwrite=True)
+        saved = whole
         if is_first and becomes_latest:
             _mark_latest(directory)
 
     losses: list[float] = []
-    saved_at = time.monotonic()
     with (
         (directory / METRICS).open("x", buffering=1) as metrics,  # of two runs racing for a folder, one fails here
         tqdm(total=steps, unit="step", disable=None, dynamic_ncols=True) as bar,
+        contextlib.closing(_saved_steps(model, corpus, steps, seed, ranks, signals, save)) as training,
     ):
-        try:
-            for step in loop.train(model, corpus, steps, seed):
-                losses.append(step.loss)
-                print(json.dumps(dataclasses.asdict(step)), file=metrics)
-                status = f"{step.loss / math.log(2):.2f} bits per byte, {step.tokens_per_s:,.0f} tokens/s"
-                bar.set_postfix_str(status, refresh=False)
-                bar.update()
-                if signals:
-                    break
-                if bar.disable and (step.step in (1, steps) or step.step % max(1, min(steps // 20, 500)) == 0):
-                    print(f"step {step.step}/{steps}: {status}", flush=True)
-                if time.monotonic() - saved_at > CHECKPOINT_INTERVAL_S:
-                    save()
-                    saved_at = time.monotonic()
-        finally:
-            if losses:
-                save()
-    return losses
+        for step in training:
+            losses.append(step.loss)
+            print(json.dumps(dataclasses.asdict(step)), file=metrics)
+            status = f"{step.loss / math.log(2):.2f} bits per byte, {step.tokens_per_s:,.0f} tokens/s"
+            bar.set_postfix_str(status, refresh=False)
+            bar.update()
+            is_milestone = step.step in (1, steps) or step.step % max(1, min(steps // 20, 500)) == 0
+            if bar.disable and is_milestone and not signals:
+                print(f"step {step.step}/{steps}: {status}", flush=True)
+    return saved, losses
+
+
+def _saved_steps(
+    model: LanguageModel,
+    corpus: Corpus,
+    steps: int,
+    seed: int,
+    ranks: Ranks,
+    signals: list[int],
+    save: Callable[[LanguageModel], None],
+) -> Generator[loop.Step, None, None]:
+    """Trains, and saves now and then and at the end. All ranks stop after the step in which one has a signal."""
+    saved_at = time.monotonic()
+    can_save = False
+    try:
+        for step in loop.train(model, corpus, steps, seed, ranks):
+            can_save = True
+            yield step
+            number, is_due = ranks.any(
+                signals[0] if signals else 0, time.monotonic() - saved_at > CHECKPOINT_INTERVAL_S
+            )
+            if number:
+                signals.append(number)
+                break
+            if is_due:
+                save(ranks.whole(model))
+                saved_at = time.monotonic()
+    except BaseException as error:
+        # Saving takes every rank, and a gradient that is not finite is the one failure that they all have at once.
+        can_save &= ranks.size == 1 or isinstance(error, FloatingPointError)
+        raise
+    finally:
+        if can_save:
+            save(ranks.whole(model))
 
 
 @contextlib.contextmanager

@@ -6,17 +6,23 @@ import time
 from collections.abc import Iterator
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
+from tercet.ep import MoE
 from tercet.model import Config, LanguageModel
 from tercet.train.corpus import Corpus
 from tercet.train.placement import precision
+from tercet.train.ranks import Ranks
 
+MODEL = Config(feed_forward_width=128, experts=8, experts_per_token=2, expert_width=64)
 BATCH = 8
 CONTEXT = 128
 PEAK_LEARNING_RATE = 4e-3
 HELD_OUT_WINDOWS = 512
+
+_ALONE = Ranks()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,14 +34,18 @@ class Step:
     tokens_per_s: float
 
 
-def new_model(seed: int, device: torch.device) -> LanguageModel:
-    """The weights are drawn on the CPU, so that a seed means the same on every device."""
+def new_model(seed: int, device: torch.device, ranks: Ranks = _ALONE) -> LanguageModel:
+    """The weights are drawn on the CPU, so that a seed means the same on every device and number of ranks."""
     torch.manual_seed(seed)
-    return LanguageModel(Config()).to(device)
+    if ranks.size == 1:
+        return LanguageModel(MODEL).to(device)
+    most_tokens = math.ceil(BATCH / ranks.size) * CONTEXT
+    return LanguageModel(MODEL, expert_group=dist.group.WORLD, max_tokens=most_tokens).to(device)
 
 
-def train(model: LanguageModel, corpus: Corpus, steps: int, seed: int) -> Iterator[Step]:
-    matrices = [module.weight for module in model.modules() if isinstance(module, torch.nn.Linear)]
+def train(model: LanguageModel, corpus: Corpus, steps: int, seed: int, ranks: Ranks = _ALONE) -> Iterator[Step]:
+    layers = [module for module in model.modules() if isinstance(module, torch.nn.Linear | MoE)]
+    matrices = [parameter for layer in layers for parameter in layer.parameters(recurse=False)]
     others = [parameter for parameter in model.parameters() if all(parameter is not m for m in matrices)]
     groups = [{"params": matrices, "weight_decay": 0.1}, {"params": others, "weight_decay": 0.0}]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
@@ -43,11 +53,14 @@ def train(model: LanguageModel, corpus: Corpus, steps: int, seed: int) -> Iterat
     for step in range(1, steps + 1):
         start = time.perf_counter()
         windows = corpus.training_windows(BATCH, CONTEXT, generator)
-        loss = _loss(model, windows)
+        own = ranks.share_of(windows)
+        loss = _loss(model, own) * (len(own) / len(windows))
         optimizer.zero_grad()
         torch.autograd.backward(loss)
-        if not torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True).isfinite():
+        loss, norm = ranks.finish_gradients(model, loss)
+        if not norm.isfinite():
             raise FloatingPointError(f"the gradient is not finite at step {step} (the loss is {loss.item()})")
+        torch.nn.utils.clip_grads_with_norm_(model.parameters(), 1.0, norm, foreach=True)
         for group in optimizer.param_groups:
             group["lr"] = learning_rate(step, steps)
         optimizer.step()

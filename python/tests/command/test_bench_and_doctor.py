@@ -99,6 +99,13 @@ def test_doctor_tries_the_kernels_and_explains_the_drop_in(monkeypatch, capsys):
     assert re.search("FLA drop-in +off: TERCET_FLA=0", printed)
 
 
+def test_doctor_tries_a_layer_of_experts(monkeypatch, capsys):
+    assert main(["doctor"]) == 0
+    assert "ranks on this machine use shared memory" in capsys.readouterr().out
+    monkeypatch.setattr(doctor.ep.MoE, "forward", lambda _, x: x)
+    assert main(["doctor"]) == 1
+
+
 def test_doctor_fails_on_a_wrong_result(monkeypatch, capsys):
     monkeypatch.setattr(doctor, "chunk_kda", lambda q, k, v, *_, **__: (v, None))
     assert main(["doctor"]) == 1

@@ -73,7 +73,9 @@ def round_trip(rank, backend, case, zero_copy, asynchronous, dtype):
     buffer.router_weight_buffer_view.fill_(math.nan)
 
     counts = torch.bincount(ids[ids >= 0], minlength=case.experts).int()
-    rows, weights, ends, plan, *event = buffer.dispatch(*(t.to(device) for t in (x, labels(rank, ids), ids, counts)), **modes)
+    rows, weights, ends, plan, *event = buffer.dispatch(
+        *(t.to(device) for t in (x, labels(rank, ids), ids, counts)), **modes
+    )
     assert len(event) == asynchronous
     if asynchronous:
         event[0].wait()
@@ -95,7 +97,9 @@ def round_trip(rank, backend, case, zero_copy, asynchronous, dtype):
     assert torch.equal(again[:used].cpu(), -received)
     buffer.check()
     buffer.destroy()
-    return hashlib.sha256(b"".join(t.cpu().view(torch.uint8).numpy().tobytes() for t in (received, sums, plan.dst))).hexdigest()
+    return hashlib.sha256(
+        b"".join(t.cpu().view(torch.uint8).numpy().tobytes() for t in (received, sums, plan.dst))
+    ).hexdigest()
 
 
 def run_table(rank, backend):
@@ -103,7 +107,9 @@ def run_table(rank, backend):
     for index, case in enumerate(CASES):
         mode = index + dist.get_world_size()
         dtype = torch.float32 if index % 3 == 2 else torch.bfloat16
-        digests[case.name] = round_trip(rank, backend, case.for_ranks(dist.get_world_size()), mode % 2, mode // 2 % 2, dtype)
+        digests[case.name] = round_trip(
+            rank, backend, case.for_ranks(dist.get_world_size()), mode % 2, mode // 2 % 2, dtype
+        )
     return digests
 
 
@@ -191,9 +197,14 @@ def see_each_others_chunks(rank, backend, local_first):
     rows = ep.buffer.pad_dim0_for_alignment([3, 96], torch.float32)
     assert rows * 96 * 4 % ep.buffer.get_vmm_granularity() == 0
     assert ep.buffer.pad_dim0_for_alignment([rows, 96], torch.float32) == rows
-    with pytest.raises(ValueError, match=f"padded from 3 to {ep.buffer.pad_dim0_for_alignment([3, 96], torch.float32, device=backend.device)}"):
+    with pytest.raises(
+        ValueError,
+        match=f"padded from 3 to {ep.buffer.pad_dim0_for_alignment([3, 96], torch.float32, device=backend.device)}",
+    ):
         ep.buffer.create_nvl_dist_tensor([3, 96], torch.float32, rank, 3, device=backend.device)
-    shared = ep.buffer.create_nvl_dist_tensor([rows, 96], torch.float32, rank, 3, None, local_first, device=backend.device)
+    shared = ep.buffer.create_nvl_dist_tensor(
+        [rows, 96], torch.float32, rank, 3, None, local_first, device=backend.device
+    )
     assert shared.shape == (3 * rows, 96)
     assert not shared.any()
     dist.barrier()
@@ -271,7 +282,10 @@ def test_the_signatures_are_moonep_s():
     assert positional(ep.Buffer) == (
         "S H K E num_ep_ranks num_sms token_padding group comm_stream_priority enable_pdl explicitly_destroy"
     )
-    assert positional(ep.Buffer.dispatch) == "hidden_sh route_weights_sk topk_experts_sk tokens_per_expert plan async_finish"
+    assert (
+        positional(ep.Buffer.dispatch)
+        == "hidden_sh route_weights_sk topk_experts_sk tokens_per_expert plan async_finish"
+    )
     assert positional(ep.Buffer.combine) == "plan hidden_nvsh route_weights_nvs async_finish inter_rank_sync"
     assert "local_gate_weight" in inspect.signature(ep.Buffer.prefetch_weight).parameters  # torchtitan's test
 

@@ -125,7 +125,9 @@ def test_ranks_that_disagree_on_the_configuration_are_named():
 
 def bring_too_many_tokens(rank, backend):
     buffer = make_buffer(backend)
-    with pytest.raises(ValueError if rank == 1 else CommunicationError, match="too many tokens: rank 1 has 5, and S is 4"):
+    with pytest.raises(
+        ValueError if rank == 1 else CommunicationError, match="too many tokens: rank 1 has 5, and S is 4"
+    ):
         round_trip(buffer, *inputs(backend, 5 if rank == 1 else 4))
     if backend != PEER:  # whose peers have queued the rest of the call already
         assert_still_works(buffer, backend)

@@ -107,7 +107,9 @@ def test_the_router_s_gradient_matches():
 
 def replay_a_step(rank, backend):
     case = Case("graph", (200, 150), experts=8, top_k=2)
-    layers = torch.nn.Sequential(*(make_layer(case, 64, router=True, dtype=torch.bfloat16, device="cuda") for _ in range(2)))
+    layers = torch.nn.Sequential(
+        *(make_layer(case, 64, router=True, dtype=torch.bfloat16, device="cuda") for _ in range(2))
+    )
     x = case.inputs(rank)[0].cuda().requires_grad_()
 
     def step():

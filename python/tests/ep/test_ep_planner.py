@@ -15,7 +15,9 @@ def draw_counts(seed, ranks=None, experts=None):
     counts = []
     for _ in range(ranks):
         popularity = np.exp(common + generator.normal(0, generator.choice([0, 2]), experts))
-        counts.append(generator.multinomial(generator.choice([0, 1, 7, 500, 500, 65536]), popularity / popularity.sum()))
+        counts.append(
+            generator.multinomial(generator.choice([0, 1, 7, 500, 500, 65536]), popularity / popularity.sum())
+        )
     return torch.tensor(np.array(counts))
 
 
@@ -116,7 +118,13 @@ def test_the_largest_total_does_not_overflow():
 
 def test_counts_may_be_any_kind_of_integers():
     counts = draw_counts(3, 4, 9).clamp_max(100)
-    forms = (counts.int(), counts.to(torch.uint8), counts.tolist(), counts.T.contiguous().T, counts.flip(0).numpy()[::-1])
+    forms = (
+        counts.int(),
+        counts.to(torch.uint8),
+        counts.tolist(),
+        counts.T.contiguous().T,
+        counts.flip(0).numpy()[::-1],
+    )
     assert all(torch.equal(ep.plan(form).load, ep.plan(counts).load) for form in forms)
 
 

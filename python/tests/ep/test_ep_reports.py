@@ -38,8 +38,12 @@ def ids_of(values, backend, top_k=1):
 def test_moonep_1_checks_survive_optimised_python(tmp_path):
     # Only asserts go: with -O itself, Python would first compile all of PyTorch again.
     script = f"import sys, torch; sys.pycache_prefix = {str(tmp_path)!r}; import importlib.machinery as m\n"
-    script += "m.SourceFileLoader.source_to_code = lambda _, data, path, *a, **k: compile(data, path, 'exec', optimize=1)"
-    printed = subprocess.run([sys.executable, "-c", script + WITHOUT_ASSERTIONS], capture_output=True, text=True, check=True)
+    script += (
+        "m.SourceFileLoader.source_to_code = lambda _, data, path, *a, **k: compile(data, path, 'exec', optimize=1)"
+    )
+    printed = subprocess.run(
+        [sys.executable, "-c", script + WITHOUT_ASSERTIONS], capture_output=True, text=True, check=True
+    )
     assert printed.stdout.splitlines() == [
         "topk_experts_sk must be torch.int32, not torch.int64",
         "topk_experts_sk must be [3, 1], not [4, 1]",
@@ -106,7 +110,10 @@ def dispatch_twice(rank, backend):
     buffer = ep.Buffer(4, 128, 1, 4, 2, token_padding=1, device=backend.device)
     first, second = (
         buffer.dispatch(
-            tokens(4, backend), torch.full((4, 1), value, device=backend.device), ids_of([0, 1, 2, 3], backend), zero_copy=True
+            tokens(4, backend),
+            torch.full((4, 1), value, device=backend.device),
+            ids_of([0, 1, 2, 3], backend),
+            zero_copy=True,
         )[1]
         for value in (0.25, 0.75)
     )
@@ -123,7 +130,9 @@ def prefetch_fused_weights(rank, backend):
     plan = buffer.dispatch(tokens(4, backend), None, ids_of([1] * 4, backend))[3]
     shapes = {"gate_weight": (256, 128), "down_weight": (128, 128), "gate_scale": (256, 4), "down_scale": (129,)}
     torch.manual_seed(0)
-    whole = {name: torch.randint(256, (4, *shape), dtype=torch.uint8).to(backend.device) for name, shape in shapes.items()}
+    whole = {
+        name: torch.randint(256, (4, *shape), dtype=torch.uint8).to(backend.device) for name, shape in shapes.items()
+    }
     pools = {name: make_pool((2, *shape), torch.uint8, rank, 2, backend.device) for name, shape in shapes.items()}
     buffer.prefetch_weight(
         plan,

@@ -13,9 +13,10 @@ from tercet.model import LanguageModel, generate, load, save
 VERSION_1 = Path(__file__).parent / "version_1"
 
 
-def test_a_version_1_checkpoint_gives_the_logits_that_it_always_gave():
-    expected = json.loads((VERSION_1 / "logits.json").read_text())
-    logits = load(VERSION_1)(torch.tensor([expected["tokens"]]))[0, -1]
+@pytest.mark.parametrize("folder", [VERSION_1, VERSION_1.with_name("version_1_sparse")])
+def test_a_version_1_checkpoint_gives_the_logits_that_it_always_gave(folder):
+    expected = json.loads((folder / "logits.json").read_text())
+    logits = load(folder)(torch.tensor([expected["tokens"]]))[0, -1]
     torch.testing.assert_close(logits, torch.tensor(expected["last_logits"]), rtol=0, atol=1e-4)
 
 

@@ -64,6 +64,24 @@ def test_gradients_agree_with_the_reference_operator(device, limit):
 
 
 @torch.no_grad()
+def test_a_sparse_model_decodes_as_it_prefills_and_uses_its_experts():
+    model, tokens, cache = make_model(experts=6), torch.randint(256, (2, 20)), Cache()
+    assert [block.experts is not None for block in model.blocks] == [False, True, True, True]
+    full = model(tokens)
+    assert (
+        relative_error(torch.cat([model(piece, cache=cache) for piece in tokens.split([17, 1, 2], 1)], 1), full) < 1e-4
+    )
+    model.blocks[2].experts.down.zero_()
+    assert relative_error(model(tokens), full) > 1e-3
+
+
+@pytest.mark.parametrize("settings", [{"experts": -1}, {"experts": 1}, {"experts": False}, {"expert_width": 0}])
+def test_bad_expert_settings_are_named(settings):
+    with pytest.raises(ValueError, match="expert"):
+        Config(**settings)
+
+
+@torch.no_grad()
 def test_a_later_token_changes_no_earlier_logit():
     model = make_model()
     tokens = torch.randint(255, (1, 40))

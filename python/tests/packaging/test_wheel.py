@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from tercet import __version__
+from tercet.ep import _native as ep_native
 from tercet.kda import _native
 
 ROOT = Path(__file__).parents[3]
@@ -27,6 +28,8 @@ call = (q.requires_grad_(), k / 8, v, -g.abs() / 8, torch.rand(1, 100, 2))
 got, want = (f(*call)[0].float() for f in (tercet.kda.chunk_kda, tercet.kda.reference.recurrent_kda))
 torch.testing.assert_close(got, want)
 torch.testing.assert_close(*(torch.autograd.grad(o.sum(), q) for o in (got, want)))
+import tercet.ep
+assert tercet.ep.plan([[4, 0], [4, 0]]).load.tolist() == [[4, 0], [4, 0]]
 """
 
 
@@ -51,10 +54,11 @@ def borrow_packages(site):
                 (site / package.name).symlink_to(package)
 
 
-def test_the_library_needs_only_the_system_runtime():
+@pytest.mark.parametrize("library", [_native.LIBRARY_PATH, ep_native.LIBRARY_PATH])
+def test_the_library_needs_only_the_system_runtime(library):
     runtime = {"libc", "libm", "libdl", "librt", "libpthread", "libgcc_s", "libstdc++"}
-    assert {"libc"} <= needed_libraries(_native.LIBRARY_PATH) <= runtime
-    unresolved = call("nm", "--dynamic", "--undefined-only", "--demangle", _native.LIBRARY_PATH, cwd="/")
+    assert {"libc"} <= needed_libraries(library) <= runtime
+    unresolved = call("nm", "--dynamic", "--undefined-only", "--demangle", library, cwd="/")
     assert not re.findall(r" (?:tercet::|hwy::|_*cuda|cu[A-Z]).*", unresolved)
 
 

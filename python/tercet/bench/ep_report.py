@@ -1,0 +1,69 @@
+"""The tables and the chart of `tercet bench ep`."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from tercet.bench.ep_cases import UNBALANCED, VARIANTS
+from tercet.bench.ep_layer import Point
+
+_MIB = 2**20
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    lines = [header, *rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)))
+    print(flush=True)
+
+
+def print_layer(points: Sequence[Point]) -> None:
+    baseline = {point.maxvio: point.layer_ms for point in points if point.variant == UNBALANCED}
+    print("The slowest rank's layer, forward and backward. Its time includes the weight copies that are beside it.")
+    print_table(
+        ("maxvio", "fullest rank", "", "layer ms", "of unbalanced", "weight copies ms", "experts copied", "peak MiB"),
+        (
+            (
+                f"{p.maxvio:.2f}",
+                f"{p.rank_imbalance:+.1%}",
+                p.variant,
+                f"{p.layer_ms:.2f} +- {p.layer_error_ms:.2f}",
+                f"{p.layer_ms / baseline[p.maxvio]:.3f}",
+                f"{p.copying_ms:.2f}",
+                str(p.copies),
+                f"{p.peak_bytes / _MIB:,.0f}",
+            )
+            for p in points
+        ),
+    )
+    for variant in VARIANTS:
+        first, *_, last = (point for point in points if point.variant == variant)
+        time, memory = last.layer_ms / first.layer_ms - 1, last.peak_bytes / first.peak_bytes - 1
+        print(
+            f"{variant}: from maxvio {first.maxvio:.1f} to {last.maxvio:.1f}, time {time:+.1%} and memory {memory:+.1%}"
+        )
+    print(flush=True)
+
+
+def draw_chart(path: Path, title: str, points_by_shape: dict[str, list[Point]]) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 0.4 + 3.4 * len(points_by_shape)), layout="constrained")
+    figure.suptitle(title)
+    panels = figure.subplots(len(points_by_shape), 2, squeeze=False)
+    for (time_panel, memory_panel), (name, points) in zip(panels, points_by_shape.items(), strict=True):
+        for variant, marker in zip(VARIANTS, "o^s", strict=True):
+            series = [point for point in points if point.variant == variant]
+            places = range(len(series))
+            time_panel.plot(places, [point.layer_ms for point in series], marker=marker, label=variant)
+            memory_panel.plot(places, [point.peak_bytes / _MIB for point in series], marker=marker)
+        for panel, label in (
+            (time_panel, "slowest rank, forward + backward (ms)"),
+            (memory_panel, "peak memory (MiB)"),
+        ):
+            panel.set_xticks(places, [f"{point.maxvio:.1f}" for point in series])
+            panel.set(title=name, xlabel="maxvio", ylabel=label, ylim=(0, 1.1 * panel.get_ylim()[1]))
+            panel.grid(alpha=0.3)
+        time_panel.legend(loc="lower right")
+    figure.savefig(path, dpi=110)
+    print(f"Wrote {path}")
