@@ -76,7 +76,7 @@ void print_run_status(const Store& store, const std::string& run, bool json) {
 }
 
 void print_status(const Store& store, const std::string& run, const Inspection& options) {
-  const std::optional<Verified> verified = options.flag ? std::optional(store.verify()) : std::nullopt;
+  const Verified verified = options.flag ? store.verify() : Verified{};
   if (!run.empty()) {
     print_run_status(store, choose_run(store, run).id, options.json);
     return;
@@ -117,9 +117,9 @@ void print_status(const Store& store, const std::string& run, const Inspection& 
   }
   rows.push_back({"outbox", joined(parts)});
 
-  if (verified) {
-    status["verified"] = {{"runs", verified->runs}, {"records", verified->records}};
-    rows.push_back({"verified", std::to_string(verified->records) + " records, and every chain holds"});
+  if (options.flag) {
+    status["verified"] = {{"runs", verified.runs}, {"records", verified.records}};
+    rows.push_back({"verified", std::to_string(verified.records) + " records, and every chain holds"});
   }
   if (options.json) {
     print_output(dump_json(status));

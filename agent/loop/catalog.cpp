@@ -60,6 +60,7 @@ void Catalog::keep_only(const AgentConfig& agent, const std::vector<std::string>
   if (unknown == names.end()) offer_.missing.clear();
   if (unknown != names.end() && offer_.missing.empty()) {
     std::vector<std::string> known;
+    known.reserve(homes_.size());
     for (const auto& [name, home] : homes_) known.push_back(name);
     throw Error(Fault::invalid, "the agent " + agent.name + " lists the tool \"" + *unknown +
                                     "\", but there are only these: " + joined(known));

@@ -182,7 +182,7 @@ void add_once(toml::table& table, std::string_view key, const std::string& value
   if (const auto single = table[key].value<std::string>()) table.insert_or_assign(key, toml::array{*single});
   auto& values = entry_of<toml::array>(table, key);
   const auto same = [&value](const toml::node& other) { return other.value<std::string>() == value; };
-  if (std::none_of(values.begin(), values.end(), same)) values.push_back(value);
+  if (std::ranges::none_of(values, same)) values.push_back(value);
 }
 
 // Flags become settings, so that a run's stored configuration is all that `resume` needs.
@@ -210,7 +210,7 @@ void apply_flags(const ConfigFlags& flags, toml::table& file) {
     auto& servers = entry_of<toml::array>(file, "mcp");
     const char* key = is_http_url(server) ? "url" : "command";
     const auto same = [&](const toml::node& other) { return other.at_path(key) == server; };
-    if (std::any_of(servers.begin(), servers.end(), same)) continue;
+    if (std::ranges::any_of(servers, same)) continue;
     servers.push_back(is_http_url(server) ? toml::table{{key, server}}
                                           : toml::table{{key, server}, {"inherit_env", true}});
   }

@@ -15,6 +15,7 @@ namespace {
 
 constexpr std::size_t kMaxPlanItems = 20;
 constexpr int kMaxPlanRevisions = 2;
+constexpr const char* kCutOff = "The reply was cut off at the limit on tokens. Be brief.";
 constexpr std::string_view kPlanSchema =
     R"({"type":"object","properties":{"steps":{"type":"array","items":{"type":"string"},"maxItems":20}},)"
     R"("required":["steps"],"additionalProperties":false})";
@@ -41,6 +42,23 @@ std::vector<Message> correction(const ModelReply& reply, const std::string& prob
     messages.push_back({.content = problem});
   }
   return messages;
+}
+
+// Mends what it can on the way.
+std::string call_problem(ToolCall& call, const std::vector<ToolDescription>& tools) {
+  const ToolDescription* tool = tool_meant(call.name, tools);
+  if (tool == nullptr)
+    return "There is no tool \"" + one_line(call.name) + "\". The tools are: " + names_of(tools) + ".";
+  call.name = tool->name;
+  const auto object = mended_object(call.arguments);
+  if (!object) return "The arguments of " + call.name + " must be one complete JSON object.";
+  call.arguments = *object;
+  if (argument_problems(tool->schema, call.arguments).empty()) return {};
+  const std::string coerced = coerced_arguments(tool->schema, call.arguments);
+  const std::string problems = argument_problems(tool->schema, coerced);
+  if (!problems.empty()) return "The arguments of " + call.name + " are wrong: " + problems;
+  call.arguments = coerced;
+  return {};
 }
 
 }  // namespace
@@ -173,26 +191,11 @@ Decider::Verdict Decider::judge_plan(const ModelReply& reply) const {
   return {.problem = R"(Give the plan as {"steps": ["...", "..."]}, with 1 to 20 steps.)"};
 }
 
-// Mends what it can on the way.
-std::string Decider::call_problem(ToolCall& call, const std::vector<ToolDescription>& tools) const {
-  const ToolDescription* tool = tool_meant(call.name, tools);
-  if (tool == nullptr)
-    return "There is no tool \"" + one_line(call.name) + "\". The tools are: " + names_of(tools) + ".";
-  call.name = tool->name;
-  const auto object = mended_object(call.arguments);
-  if (!object) return "The arguments of " + call.name + " must be one complete JSON object.";
-  call.arguments = *object;
-  if (argument_problems(tool->schema, call.arguments).empty()) return {};
-  const std::string coerced = coerced_arguments(tool->schema, call.arguments);
-  const std::string problems = argument_problems(tool->schema, coerced);
-  if (!problems.empty()) return "The arguments of " + call.name + " are wrong: " + problems;
-  call.arguments = coerced;
-  return {};
-}
-
 Decider::Verdict Decider::judge_calls(Consulted& consulted, Question& question) const {
   std::vector<ToolCall>& calls = consulted.reply.calls;
   if (agent_.strategy == Strategy::router) calls.resize(1);
+  // Blank arguments usually mean none, but not where the reply ended before them.
+  if (consulted.reply.truncated && trim_space(calls.back().arguments).empty()) return {.problem = kCutOff};
   for (ToolCall& call : calls) {
     const ToolDescription* tool = tool_meant(call.name, offer_.tools);
     if (tool == nullptr && !offer_.missing.empty()) throw ToolMissing();
@@ -223,7 +226,7 @@ Decider::Verdict Decider::judge_answer(const Consulted& consulted, const Questio
   if (helped_) {
     if (question.must_call)
       return {.problem = "Do not answer yet. First call one of: " + names_of(question.tools) + "."};
-    if (consulted.reply.truncated) return {.problem = "The reply was cut off at the limit on tokens. Be brief."};
+    if (consulted.reply.truncated) return {.problem = kCutOff};
     if (answer.empty()) return {.problem = "The reply was empty or unreadable. Call a tool, or answer."};
     std::string problem = final ? guidance_.distrust(state_, answer) : "";
     if (!problem.empty()) return {.problem = std::move(problem)};

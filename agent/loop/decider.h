@@ -58,7 +58,6 @@ class Decider {
   Verdict judge_plan(const ModelReply& reply) const;
   Verdict judge_calls(Consulted& consulted, Question& question) const;
   Verdict judge_answer(const Consulted& consulted, const Question& question) const;
-  std::string call_problem(ToolCall& call, const std::vector<ToolDescription>& tools) const;
   bool needs_plan() const;
   bool lacks(const std::string& tool, const std::string& user) const;
   Event give_up(const std::string& reason) const;

@@ -53,10 +53,11 @@ std::vector<RuleAction> Guidance::rules_that_apply(const RunState& state) const 
     auto values = is_due(rule, state) ? task.search(state.start.task) : std::nullopt;
     if (!values) continue;
     if (!rule.after.empty() && state.last_call) {
-      const auto more = result.search(state.last_call->content);
+      const std::string& content = state.last_call->content;
+      const auto more = result.search(content);
       if (!more) continue;
       for (const auto& [name, value] : *more) (*values)[name] = value;
-      values->emplace("result", state.last_call->content);
+      values->emplace("result", content);
     }
     values->emplace("task", state.start.task);
     if (rule.answer) {

@@ -133,7 +133,7 @@ void coerce(const Json& schema, Json& value, int depth) {  // NOLINT(misc-no-rec
   for (const auto& [name, property] : schema["properties"].items()) {
     if (!value.contains(name)) continue;
     const std::vector<std::string> types = types_of(property);
-    const bool optional = std::find(required.begin(), required.end(), Json(name)) == required.end();
+    const bool optional = std::ranges::count(required, Json(name)) == 0;
     if (value[name].is_null() && optional && !types.empty() && std::ranges::count(types, "null") == 0) {
       value.erase(name);
     } else {

@@ -12,7 +12,7 @@ Message next_instruction(const Plan& plan) {
                      "\nWhen it is done, reply with its result."};
 }
 
-std::string heading_of(const Returned& result) {
+const char* heading_of(const Returned& result) {
   if (result.failed) return "Error: ";
   return result.fallback.empty() ? "" : "The agent had no answer that could be trusted, and fell back on: ";
 }

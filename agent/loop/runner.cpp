@@ -154,9 +154,10 @@ void Runner::finish_pending_call() {
   const ToolCall call = state().pending.front();
   const Catalog& tools = catalog_ ? *catalog_ : catalog_.emplace(catalog());
   const std::optional<Catalog::Found> tool = tools.find(call.name);
-  if (state().calling && !(tool && tool->home == ToolHome::delegate)) {
+  const bool delegated = tool && tool->home == ToolHome::delegate;  // then any doubt is the delegate's
+  if (state().calling && !delegated) {
     if (settle(call)) return;
-    if (state().calling && !(tool && tool->idempotent)) {
+    if (state().calling && (!tool || !tool->idempotent)) {
       throw Halt(RunStatus::in_doubt, doubt_about(call, "its result was never recorded"));
     }
   }

@@ -18,7 +18,7 @@ std::int64_t byte_cost(char character) {
 }
 
 template <class Iterator>
-std::size_t bytes_within(Iterator first, Iterator last, std::int64_t tokens) {
+std::size_t bytes_within(Iterator first, const Iterator& last, std::int64_t tokens) {
   std::size_t count = 0;
   for (std::int64_t left = tokens * kQuarters; first != last; ++first, ++count) {
     left -= byte_cost(*first);

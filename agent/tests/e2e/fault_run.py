@@ -67,16 +67,19 @@ class Trial:
         process = self.agent.start(*arguments, env=KEY)
         heard = ""
         if kill:
-            # Some kills fall in start-up and recovery, and most shortly after some line of progress.
-            lines = self.dice.choice([0, *range(1, 7)])
-            heard = "".join(process.stderr.readline() for _ in range(lines))
-            time.sleep(self.dice.uniform(0, 0.015 if lines else 0.08))
+            # Some kills fall in start-up and recovery, and most shortly after some step.
+            steps = self.dice.randrange(6)
+            while len(re.findall(" (?:decided|result): ", heard)) < steps and (line := process.stderr.readline()):
+                heard += line
+            time.sleep(self.dice.uniform(0, 0.015 if steps else 0.1))
             process.kill()
         heard += process.stderr.read()
         process.communicate()
         assert process.returncode in (0, IN_DOUBT, WAITING, -signal.SIGKILL), heard
         assert not any(mark in heard for mark in SANITIZER_MARKS), heard
         self.acknowledged += ACKNOWLEDGEMENT.findall(heard)
+        if "stopped, in doubt" in heard:  # its work was over, so a kill does not count
+            return IN_DOUBT
         self.counts["kills"] += process.returncode == -signal.SIGKILL
         return process.returncode
 

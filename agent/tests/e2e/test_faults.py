@@ -69,7 +69,9 @@ def test_kills_at_random_points_while_the_link_flaps():
     command = [sys.executable, Path(__file__).with_name("fault_run.py"), "--kills", "40", "--seed", "6"]
     done = subprocess.run(command, capture_output=True, text=True, check=False, timeout=600)
     assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout)["kills"] == 40
+    counts = json.loads(done.stdout)
+    assert counts["kills"] == 40
+    assert counts["effects"] > 20, "the kills fell where nothing was happening"
 
 
 def test_a_kill_on_either_side_of_every_commit_repeats_nothing(agent, model, ledger, configure):

@@ -68,6 +68,12 @@ def test_bad_arguments_never_reach_the_tool_and_repair_is_bounded(agent, model, 
     assert len(model.requests) == 5
 
 
+def test_a_call_that_was_cut_off_before_its_arguments_is_not_made(agent, model, configure):
+    model.script(call("lines", "") | {"finish": "length"}, say("none"))
+    agent("run", configure(), "read")
+    assert agent.log(kind="calling") == []
+
+
 def test_a_loop_ends_in_the_fallback_which_says_so(agent, model, configure):
     model.script(lambda request: call("add", a=1, b=len(results(request)) % 2 if "Error" not in str(request) else 0))
     done = agent("run", configure(help={"fallback": "Last: ${result}", "repeats": 2}), "add", "--json")
