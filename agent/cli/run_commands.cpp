@@ -136,6 +136,13 @@ std::string task_from(const std::string& argument) {
   return task;
 }
 
+// CLI11 cannot say that the first of two positionals is the optional one.
+struct RunHelp : CLI::Formatter {
+  std::string make_usage(const CLI::App* /*command*/, std::string name) const override {
+    return "Usage: " + std::move(name) + " [OPTIONS] [CONFIG] TASK\n";
+  }
+};
+
 void add_run(CLI::App& program) {
   struct Options : DriveOptions {
     std::string first;
@@ -144,12 +151,14 @@ void add_run(CLI::App& program) {
   };
   const auto options = std::make_shared<Options>();
   CLI::App& run = *program.add_subcommand("run", "Give an agent a task");
-  run.add_option("CONFIG", options->first, "A TOML file; leave it out to use flags alone")->required()->type_name("");
+  run.add_option("CONFIG", options->first, "A TOML file; leave it out to use flags alone")->type_name("");
+  run.formatter(std::make_shared<RunHelp>());
   run.add_option("TASK", options->second, "The task, in quotes, or - for standard input")->type_name("");
   options->add_to(run);
   run.add_option("--strategy", options->flags.strategy, "react (the default) or plan");
   run.add_option("--id", options->id, "Name the run. The same command again resumes it, and repeats nothing");
   run.callback([options] {
+    if (options->first.empty()) throw CLI::ValidationError("give a task");
     if (options->second) {
       if (!options->place.config_file.empty()) throw CLI::ValidationError("put the task in quotes, as one argument");
       options->place.config_file = options->first;

@@ -41,6 +41,12 @@ def test_the_model_url_is_taken_as_people_paste_it(agent, model, ending):
     assert agent("run", "--model-url", model.origin + ending, "-", input="greet\n").stdout == "hello\n"
 
 
+@pytest.mark.parametrize("task", ["status", "[a, b]", "Grüße", "-5 degrees"])
+def test_a_task_is_only_text(agent, model, task):
+    model.script(lambda request: say(request["messages"][0]["content"]))
+    assert agent("run", "--model-url", model.url, task).stdout == task + "\n"
+
+
 @pytest.mark.parametrize("stream", [True, False])
 def test_calls_are_logged_first_and_their_ids_are_their_keys(agent, model, ledger, configure, stream):
     model.script(together(call("append", text="a"), call("append", text="b")), say("both"))
