@@ -18,7 +18,7 @@ namespace {
 
 constexpr std::size_t kLinks = 16;
 constexpr std::size_t kBuildBreadth = 128;
-constexpr std::size_t kSearchBreadth = 256;
+constexpr std::size_t kSearchBreadth = 112;
 constexpr std::size_t kExhaustiveNodes = 4096;
 constexpr std::size_t kFirstCapacity = 1024;
 
