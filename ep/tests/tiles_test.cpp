@@ -12,8 +12,8 @@ namespace {
 using Result = GroupedProduct::Result;
 using Tiles = std::multiset<std::tuple<int, int, int, int, int>>;
 
-// Three own experts of four, one of them idle; then one slot in use, and three that are not.
-constexpr std::array kEnds{256, 256, 2688, 2688, 2816, 2816, 2816, 2816};
+// Three own experts of four, one idle and one hot; then one slot in use, and three that are not.
+constexpr std::array kEnds{256, 256, 4736, 4736, 4864, 4864, 4864, 4864};
 constexpr int kOutputs = 2200;
 constexpr int kInputs = 520;
 
@@ -23,13 +23,17 @@ Tiles walk_all(Result result, int walkers) {
       .result = result,
       .rows = kEnds.back(),
       .segment_ends = kEnds.data(),
+      .counter = nullptr,
       .input_rows = nullptr,
       .output_rows = nullptr,
       .matrices{.own = nullptr, .slots = &slots, .own_count = 3, .homed = 4, .outputs = kOutputs, .inputs = kInputs}};
   Tiles tiles;
   for (int walker = 0; walker < walkers; ++walker) {
-    TileWalk walk(product, walker, walkers);
-    for (Tile t{}; walk.next(t);) tiles.emplace(t.segment, t.row, t.column, t.depth_begin, t.depth_end);
+    TileWalk walk(product);
+    Tile t{};
+    for (int number = walker; walk.find(number, t); number += walkers) {
+      tiles.emplace(t.segment, t.row, t.column, t.depth_begin, t.depth_end);
+    }
   }
   return tiles;
 }

@@ -196,6 +196,7 @@ void grouped_product(Arguments& arguments) {
         .result = in(),
         .rows = in(),
         .segment_ends = in(),
+        .counter = in(),
         .input_rows = in(),
         .output_rows = in(),
         .matrices{.own = in(), .slots = in(), .own_count = in(), .homed = in(), .outputs = in(), .inputs = in()}};

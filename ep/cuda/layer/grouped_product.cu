@@ -14,6 +14,7 @@
 #include <utility>
 
 #include "cuda/launch.cuh"
+#include "cuda/layer/tile_queue.cuh"
 #include "cuda/layer/tiles.h"
 
 namespace tercet::ep::cuda {
@@ -42,11 +43,14 @@ struct Stage {
   Box<kEdge> right[kBlockColumns / kEdge];
 };
 
+using Queue = TileQueue<kCluster, kMathWarps + 1>;
+
 struct Shared {
   Stage stages[kStages];
   Box<kWarpRows> results[kMathWarps][2];
   cutlass::arch::ClusterTransactionBarrier filled[kStages];
   cutlass::arch::ClusterBarrier drained[kStages];
+  Queue queue;
 };
 
 /// Each map has three dimensions, the last of which is the expert.
@@ -55,16 +59,6 @@ struct Maps {
   CUtensorMap output_rows;
   CUtensorMap own;
   CUtensorMap slots;
-};
-
-struct Ring {
-  int stage = 0;
-  unsigned phase = 0;
-
-  __device__ void advance() {
-    stage = (stage + 1) % kStages;
-    phase ^= stage == 0 ? 1 : 0;
-  }
 };
 
 struct Operand {
@@ -122,18 +116,22 @@ __device__ __forceinline__ void multiply(const Stage& stage, int warpgroup, floa
 }
 
 template <Result kResult>
-__device__ void fill_stages(const Maps& maps, TileWalk walk, int homed, Shared& shared) {
+__device__ void fill_stages(const Maps& maps, const GroupedProduct& product, Shared& shared) {
   using Role = Roles<kResult>;
   constexpr auto kHint = std::uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
   const int block = cute::block_rank_in_cluster();
-  Ring ring;
-  for (Tile tile; walk.next(tile);) {
-    const Role role(maps, tile.segment, homed);
+  Ring<kStages> ring;
+  TileWalk walk(product);
+  for (Queue::Position turn;; turn.advance()) {
+    if (block == 0) shared.queue.draw(product.counter, turn);
+    Tile tile;
+    if (!walk.find(shared.queue.take(turn), tile)) return;
+    const Role role(maps, tile.segment, product.matrices.homed);
     for (int depth = tile.depth_begin; depth < tile.depth_end; depth += kTileDepth, ring.advance()) {
-      Stage& stage = shared.stages[ring.stage];
-      auto* filled = reinterpret_cast<std::uint64_t*>(&shared.filled[ring.stage]);
-      shared.drained[ring.stage].wait(ring.phase ^ 1);
-      shared.filled[ring.stage].arrive_and_expect_tx(sizeof(Stage));
+      Stage& stage = shared.stages[ring.index];
+      auto* filled = reinterpret_cast<std::uint64_t*>(&shared.filled[ring.index]);
+      shared.drained[ring.index].wait(ring.phase ^ 1);
+      shared.filled[ring.index].arrive_and_expect_tx(sizeof(Stage));
       const int2 left = box_corner<Role::kLeftMajor>(tile.row + block * kEdge, depth);
       cute::SM90_TMA_LOAD_MULTICAST_3D::copy(role.left.map, filled, (1 << kCluster) - 1, kHint, &stage.left[block],
                                              left.x, left.y, role.left.expert);
@@ -176,26 +174,29 @@ __device__ __forceinline__ void store_sums(const float (&sums)[kSums], Operand r
 }
 
 template <Result kResult>
-__device__ void multiply_tiles(const Maps& maps, TileWalk walk, int homed, int warp, Shared& shared) {
+__device__ void multiply_tiles(const Maps& maps, const GroupedProduct& product, int warp, Shared& shared) {
   using Role = Roles<kResult>;
   // A stage is refilled by both blocks, so both must hear that it is free.
   const auto release = [&](int stage) { shared.drained[stage].arrive(lane_index(), lane_index() < kCluster); };
-  Ring ring;
-  for (Tile tile; walk.next(tile);) {
+  Ring<kStages> ring;
+  TileWalk walk(product);
+  for (Queue::Position turn;; turn.advance()) {
+    Tile tile;
+    if (!walk.find(__shfl_sync(kAllLanes, lane_index() == 0 ? shared.queue.take(turn) : 0, 0), tile)) break;
     float sums[kSums] = {};
     int previous = -1;
     for (int depth = tile.depth_begin; depth < tile.depth_end; depth += kTileDepth, ring.advance()) {
-      shared.filled[ring.stage].wait(ring.phase);
-      multiply<Role>(shared.stages[ring.stage], warp / 4, sums, std::make_index_sequence<kSums>{});
+      shared.filled[ring.index].wait(ring.phase);
+      multiply<Role>(shared.stages[ring.index], warp / 4, sums, std::make_index_sequence<kSums>{});
       cute::warpgroup_wait<1>();
       if (previous >= 0) release(previous);
-      previous = ring.stage;
+      previous = ring.index;
     }
     cute::warpgroup_wait<0>();
 #pragma unroll
     for (float& sum : sums) cute::warpgroup_fence_operand(sum);
     if (previous >= 0) release(previous);
-    store_sums(sums, Role(maps, tile.segment, homed).result, tile.row + warp * kWarpRows,
+    store_sums(sums, Role(maps, tile.segment, product.matrices.homed).result, tile.row + warp * kWarpRows,
                tile.column + cute::block_rank_in_cluster() * kBlockColumns, shared.results[warp]);
   }
   if (lane_index() == 0) cute::tma_store_wait<0>();
@@ -210,16 +211,16 @@ __global__ void __cluster_dims__(kCluster) __launch_bounds__(kThreads, 1)
   if (threadIdx.x < kStages) {
     shared.filled[threadIdx.x].init(1);
     shared.drained[threadIdx.x].init(kCluster * kMathWarps);
+    if (threadIdx.x == 0) shared.queue.initialise();
     cutlass::arch::fence_barrier_init();
   }
   __syncwarp();
   cute::cluster_sync();
 
-  const TileWalk walk(product, blockIdx.x / kCluster, gridDim.x / kCluster);
   if (warp < kMathWarps) {
-    multiply_tiles<kResult>(maps, walk, product.matrices.homed, warp, shared);
+    multiply_tiles<kResult>(maps, product, warp, shared);
   } else if (cute::elect_one_sync()) {
-    fill_stages<kResult>(maps, walk, product.matrices.homed, shared);
+    fill_stages<kResult>(maps, product, shared);
   }
   // The other block may still signal this one's barriers.
   __syncwarp();
@@ -257,6 +258,7 @@ void run(const GroupedProduct& product, Launch launch) {
                  : result == Result::inputs ? grouped_product<Result::inputs>
                                             : grouped_product<Result::matrices>;
   const unsigned blocks = device_attribute(cudaDevAttrMultiProcessorCount) / kCluster * kCluster;
+  require(cudaMemsetAsync(product.counter, 0, sizeof(int), launch.stream), "clear the tile counter");
   launch_kernel(kernel, {blocks, kThreads, sizeof(Shared)}, launch, maps, product);
 }
 

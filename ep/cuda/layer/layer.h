@@ -31,6 +31,7 @@ struct GroupedProduct {
   Result result;
   int rows;
   const int* segment_ends;
+  int* counter;       ///< scratch
   void* input_rows;   ///< [rows, inputs]
   void* output_rows;  ///< [rows, outputs]
   ExpertMatrices matrices;

@@ -36,6 +36,7 @@ class HopperArithmetic:
 
     def __init__(self, plan: MoonEPCommPlan, activation: str) -> None:
         self._plan = plan
+        self._counter = torch.empty_like(plan._stamp)
         self._activation = ACTIVATIONS.index(activation)
 
     def make_outputs(self, inputs: Tensor, outputs: Tensor, matrices: Matrices) -> None:
@@ -60,7 +61,7 @@ class HopperArithmetic:
         _native.library().grouped_product(
             *_native.launch(inputs.device),
             *(result, plan.NvS),
-            *map(address, (plan._segment_ends, inputs, outputs, *matrices)),
+            *map(address, (plan._segment_ends, self._counter, inputs, outputs, *matrices)),
             *(len(matrices.own), plan._geometry.homed, outputs.shape[1], inputs.shape[1]),
         )
 

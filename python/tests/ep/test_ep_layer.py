@@ -82,7 +82,7 @@ def test_they_match_in_the_other_type(backend):
 
 @on(PEER)
 def test_they_match_over_many_tiles(backend):
-    case = Case("tall and wide", (3000, 2500), experts=6, top_k=2, width=1288)
+    case = Case("tall and wide", (6000, 5000), experts=6, top_k=2, width=1288)
     run_ranks(2, backend, compare_with_dense, case, torch.bfloat16, 1160, "swiglu")
 
 
