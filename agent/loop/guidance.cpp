@@ -50,20 +50,21 @@ Guidance::Guidance(const Help& help) : help_(help.enabled ? help : Help{}), answ
 std::vector<RuleAction> Guidance::rules_that_apply(const RunState& state) const {
   std::vector<RuleAction> actions;
   for (const auto& [rule, task, result] : rules_) {
-    auto values = is_due(rule, state) ? task.search(state.start.task) : std::nullopt;
-    if (!values) continue;
+    auto matched = is_due(rule, state) ? task.search(state.start.task) : std::nullopt;
+    if (!matched) continue;
+    Captures values = std::move(*matched);
     if (!rule.after.empty() && state.last_call) {
       const std::string& content = state.last_call->content;
       const auto more = result.search(content);
       if (!more) continue;
-      for (const auto& [name, value] : *more) (*values)[name] = value;
-      values->emplace("result", content);
+      for (const auto& [name, value] : *more) values[name] = value;
+      values.emplace("result", content);
     }
-    values->emplace("task", state.start.task);
+    values.emplace("task", state.start.task);
     if (rule.answer) {
-      actions.push_back({.rule = rule.name, .answer = fill_template(*rule.answer, *values)});
+      actions.push_back({.rule = rule.name, .answer = fill_template(*rule.answer, values)});
     } else {
-      actions.push_back({rule.name, ToolCall{.name = rule.call, .arguments = fill_json(rule.arguments, *values)}});
+      actions.push_back({rule.name, ToolCall{.name = rule.call, .arguments = fill_json(rule.arguments, values)}});
     }
   }
   return actions;
