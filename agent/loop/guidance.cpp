@@ -61,8 +61,8 @@ std::vector<RuleAction> Guidance::rules_that_apply(const RunState& state) const 
       values.emplace("result", content);
     }
     values.emplace("task", state.start.task);
-    if (rule.answer) {
-      actions.push_back({.rule = rule.name, .answer = fill_template(*rule.answer, values)});
+    if (rule.call.empty()) {
+      actions.push_back({.rule = rule.name, .answer = fill_template(rule.answer.value_or(""), values)});
     } else {
       actions.push_back({rule.name, ToolCall{.name = rule.call, .arguments = fill_json(rule.arguments, values)}});
     }
