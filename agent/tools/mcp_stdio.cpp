@@ -95,7 +95,7 @@ class StdioTransport final : public McpTransport {
 
   McpAnswer exchange(const McpRequest& request) override {
     const std::unique_lock turn = take_turn(request);
-    if (!alive()) throw NetworkError(role_ + " has ended", false);
+    if (!alive()) throw NetworkError(role_ + ' ' + how_it_ended(), false);
     unsent_ += dump_json(request.message) + '\n';
     const std::uint64_t whole_at = sent_ + unsent_.size();
     const auto give_up = [&](const std::string& why) {
@@ -115,14 +115,17 @@ class StdioTransport final : public McpTransport {
       if (Clock::now() >= request.deadline) throw give_up("did not answer in time");
       if (!move_bytes(std::min(request.deadline, Clock::now() + kStopCheck))) {
         broken_ = true;
-        const bool ended = process_.wait(Clock::now() + std::chrono::seconds(1));
-        throw give_up((ended ? "ended with status " + std::to_string(process_.status()) : "closed its output") +
-                      " before it answered");
+        throw give_up(how_it_ended() + " before it answered");
       }
     }
   }
 
  private:
+  std::string how_it_ended() {
+    const bool ended = process_.wait(Clock::now() + std::chrono::seconds(1));
+    return ended ? "ended with status " + std::to_string(process_.status()) : "broke off its connection";
+  }
+
   std::unique_lock<std::timed_mutex> take_turn(const McpRequest& request) {
     std::unique_lock turn(mutex_, std::defer_lock);
     while (!turn.try_lock_for(kStopCheck))
