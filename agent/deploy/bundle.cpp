@@ -143,13 +143,15 @@ class Bundler {
       const std::size_t start = word->starts_with('-') ? word->find('=') + 1 : 0;
       const fs::path named = folder / word->substr(start);
       std::error_code not_a_path;
+      const auto inside = path_inside(config_.folder, named);
+      const bool exists = word->size() > start && fs::exists(named, not_a_path);
       const bool is_file = fs::is_regular_file(named, not_a_path);
-      if ((is_file && (is_model || path_inside(config_.folder, named))) || (is_model && word->ends_with(".gguf"))) {
+      if ((is_file && (is_model || inside)) || (is_model && word->ends_with(".gguf"))) {
         words.push_back(word->substr(0, start) + from_folder(carry(named, "models")));
-      } else if (word->size() > start && fs::exists(named, not_a_path) && is_included(named)) {
-        words.push_back(word->substr(0, start) + from_folder(*path_inside(config_.folder, named)));
+      } else if (inside && exists && is_included(named)) {
+        words.push_back(word->substr(0, start) + from_folder(*inside));
       } else {
-        if (word->size() > start && (fs::exists(named, not_a_path) || (*word)[start] == '/'))
+        if (exists || (*word)[start] == '/')
           needs_.insert("the path " + word->substr(start) + ", which " + command[0] + " is given");
         words.push_back(*word);
       }

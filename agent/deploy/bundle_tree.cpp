@@ -52,7 +52,10 @@ BundleTree::BundleTree(const fs::path& archive, Progress progress)
       root_(scratch_.path / archive_.filename().string().substr(0, archive_.filename().string().rfind(".tar"))) {}
 
 void BundleTree::add(const fs::path& source, const fs::path& place) {
-  if (!fs::is_directory(source)) return add_file(source, place);
+  if (!fs::is_directory(source)) {
+    add_file(source, place);
+    return;
+  }
   add_folder(place);
   for (fs::recursive_directory_iterator entry(source, fs::directory_options::follow_directory_symlink), end;
        entry != end; ++entry) {

@@ -73,7 +73,7 @@ GgufFacts read_gguf_facts(const std::filesystem::path& file) {
     if (type == GgufReader::kUint32 && key.ends_with(".context_length"))
       facts.context_tokens = reader.number<std::uint32_t>();
     else if (type == GgufReader::kString && key.starts_with("tokenizer.chat_template"))
-      facts.chat_template += reader.text();  // a model may keep a second template for tools
+      facts.knows_tools |= reader.text().find("tools") != std::string::npos;  // there may be several templates
     else
       reader.skip(type);
   }

@@ -9,7 +9,7 @@ namespace tercet::agent {
 
 struct GgufFacts {
   std::int64_t context_tokens = 0;  // 0 if the file does not say
-  std::string chat_template;
+  bool knows_tools = false;         // its chat template has a place for them
 };
 
 // Reads the file's header. Fault::invalid if it is not GGUF, or is cut short there.

@@ -101,15 +101,15 @@ std::uint16_t free_port() {
   }
 }
 
-std::string model_section(const InitOptions& options, const std::string& server, const fs::path& model) {
-  const GgufFacts facts = read_gguf_facts(model);
+std::string model_section(const InitOptions& options, const std::string& server, const fs::path& model,
+                          const GgufFacts& facts) {
   const std::string port = std::to_string(options.port != 0 ? options.port : free_port());
   const std::int64_t context =
       facts.context_tokens == 0 ? kContextTokens : std::min(facts.context_tokens, kContextTokens);
   std::ostringstream text;
   text << "[model]\nurl = \"http://127.0.0.1:" << port << "/v1\"\n"
        << "context_tokens = " << context << " # the same as --ctx-size\n";
-  if (facts.chat_template.find("tools") == std::string::npos)
+  if (!facts.knows_tools)
     text << "constrained = true # this model has no tool calls of its own, so it is held to a JSON Schema\n";
   text << "# Started when nothing answers at the url, and ended with the agent.\n"
        << "command = [\n  " << toml_text(server) << ",\n  \"--model\", " << toml_path(options.folder, model) << ",\n"
@@ -128,14 +128,18 @@ fs::path init_deployment(const InitOptions& options, const Progress& progress) {
   const std::string server = find_llama_server(options.server, progress);
   ModelHub hub(progress);
   const fs::path embedder = options.embedder == "none" ? "" : obtain_embedder(options, hub);  // the smaller first
+  const fs::path model = obtain_model(options, hub);
+  const GgufFacts facts = read_gguf_facts(model);
   std::string text = R"(version = 1
 state = "state"
 
 [boundary]
 allow = ["loopback"] # add each host or range that the agent may reach
 
-)" + model_section(options, server, obtain_model(options, hub));
+)" + model_section(options, server, model, facts);
   if (!embedder.empty()) text += "\n[embedder]\npath = " + toml_path(options.folder, embedder) + "\n";
+  if (!embedder.empty() && !facts.knows_tools)
+    text += "\n[memory]\ntools = false # such a model would remember at random. Each task still recalls.\n";
   text += R"(
 [agent]
 instructions = "You are a careful assistant. Use your tools for facts, and answer briefly."

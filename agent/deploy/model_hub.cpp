@@ -59,8 +59,10 @@ void ModelHub::download(const std::string& repository, const std::string& file, 
   if (std::filesystem::exists(target)) return;
   make_folder(target.parent_path(), 0755);
   const HttpReply stored = http_.send(call_for(repository, "raw", file));
-  if (stored.ok() && !stored.body.starts_with("version https://git-lfs"))
-    return replace_file(target, stored.body, 0644);
+  if (stored.ok() && !stored.body.starts_with("version https://git-lfs")) {
+    replace_file(target, stored.body, 0644);
+    return;
+  }
 
   const Expected expected{pointer_field(stored.body, "oid sha256:"),
                           parse_integer<std::uint64_t>(pointer_field(stored.body, "size ")).value_or(0)};

@@ -83,7 +83,10 @@ TEST_F(ModelClientTest, SendsItsKeysAndAsksOnceForTheModelsName) {
   serve([&](HttpExchange& exchange) {
     const HttpRequest& sent = exchange.request();
     seen.push_back(sent.path + " " + sent.headers.get("Authorization") + " " + sent.headers.get("Idempotency-Key"));
-    if (sent.method == "GET") return exchange.respond_json(200, R"({"data":[{"id":"listed"}]})");
+    if (sent.method == "GET") {
+      exchange.respond_json(200, R"({"data":[{"id":"listed"}]})");
+      return;
+    }
     EXPECT_EQ(parse_json(exchange.read_whole_body(1 << 20))["model"], "listed");
     exchange.respond_json(200, kWholeReply);
   });

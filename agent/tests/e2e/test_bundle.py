@@ -94,7 +94,7 @@ def test_a_real_model_embedder_and_tool_run_in_a_clean_root(agent, site, meter, 
         bin/tercet-agent remember --config agent.toml notes >/dev/null
         bin/tercet-agent recall --config agent.toml -k 1 'where do I turn off the water?'
         ln -s "$PWD/bin/tercet-agent" /bin && config=$PWD/agent.toml && cd /
-        tercet-agent run "$config" 'What does the water meter read?'
+        LLAMA_ARG_THREADS=1 tercet-agent run "$config" 'What does the water meter read?'
         """,
     )
     assert "café's shut-off valve" in printed

@@ -95,13 +95,13 @@ def test_downloads_the_models_and_writes_a_configuration_that_can_move(agent, hu
 def test_fits_the_configuration_to_a_local_model(agent, hub, tmp_path):
     model = tmp_path / 'a "quoted"\\é\nname.gguf'
     model.write_bytes(gguf("{{ messages }}", context=2048))
-    agent("init", tmp_path / "site", "--model", model, "--embedder", "none", "--port", "21000")
+    agent("init", tmp_path / "site", "--model", model, "--port", "21000")
     config = written(tmp_path / "site")
     assert config["model"]["command"][2] == str(model)
     assert config["model"]["url"] == "http://127.0.0.1:21000/v1"
     assert (config["model"]["constrained"], config["model"]["context_tokens"]) == (True, 2048)
-    assert "embedder" not in config
-    assert hub.ranges == []
+    assert config["memory"] == {"tools": False}
+    assert not list((tmp_path / "site").rglob("*.gguf"))
 
 
 @pytest.mark.parametrize("serves_ranges", [True, False])
@@ -112,6 +112,7 @@ def test_an_interrupted_download_goes_on(agent, hub, tmp_path, serves_ranges):
     hub.damage, hub.serves_ranges = bytes, serves_ranges
     agent("init", tmp_path, "--embedder", "none")
     assert downloaded(tmp_path) == hub.files[DEFAULT_MODEL]
+    assert "embedder" not in written(tmp_path)
     assert hub.ranges[-1] == ("bytes=40000-" if serves_ranges else None)
 
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 from agent_harness import PROGRAM, ROOT, eventually
 from real_parts import build_meter, free_port, listens, llama_server, model_file
-from scripted_model import call, say
+from scripted_model import call, results, say
 
 sys.path.append(str(ROOT / "bench/agent_help"))
 import evaluate
@@ -53,8 +53,8 @@ def test_the_evaluation_tells_right_from_wrong():
 
 @pytest.mark.usefixtures("agent")
 def test_the_evaluation_runs_each_arm(model, tmp_path, capsys):
-    task = {"kind": "change", "task": "zzz", "answer": ["done"], "changes": [["order_part", "P-100", 2]]}
+    task = {"kind": "change", "task": "zzz", "answer": ["ordered"], "changes": [["order_part", "P-100", 2]]}
     (tmp_path / "tasks.jsonl").write_text(json.dumps(task))
-    model.script([call("order_part", part="P-100", quantity=2), say("done")] * 3)
+    model.script(lambda request: say("ordered") if results(request) else call("order_part", part="P-100", quantity=2))
     evaluate.main([model.url, "--tasks", str(tmp_path / "tasks.jsonl"), "--program", str(PROGRAM)])
     assert re.findall(r"\| (\w+) \| 1 of 1 ", capsys.readouterr().out) == list(evaluate.ARMS)
