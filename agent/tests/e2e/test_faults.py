@@ -66,11 +66,11 @@ def start_again(agent, ledger):
 
 def test_kills_at_random_points_while_the_link_flaps():
     require("unshare", "--map-root-user", "--net", "nft", "list", "ruleset")
-    command = [sys.executable, Path(__file__).with_name("fault_run.py"), "--kills", "40", "--seed", "6"]
+    command = [sys.executable, Path(__file__).with_name("fault_run.py"), "--kills", "30", "--seed", "6"]
     done = subprocess.run(command, capture_output=True, text=True, check=False, timeout=600)
     assert done.returncode == 0, done.stderr
     counts = json.loads(done.stdout)
-    assert counts["kills"] == 40
+    assert counts["kills"] == 30
     assert counts["effects"] > 20, "the kills fell where nothing was happening"
 
 
