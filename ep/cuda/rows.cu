@@ -183,8 +183,11 @@ __global__ void __launch_bounds__(kWideBlock) gather(const __grid_constant__ Gat
   const bool is_broken = step.member.header->broken != 0;
   each_piece(step.tokens, step.row_bytes, [&](int token, Columns columns) {
     std::byte* out = step.hidden + token * step.row_bytes;
+    const int top_k = step.member.geometry.top_k;
+    const bool has_weight = columns.is_first_piece() && step.weights != nullptr && lane_index() < top_k;
     if (is_broken) {  // all ones is NaN in either type: the result of a failed call must not pass for a number
       columns.each([&](int, int at) { *reinterpret_cast<uint4*>(out + at) = {~0U, ~0U, ~0U, ~0U}; });
+      if (has_weight) step.weights[token * top_k + lane_index()] = __uint_as_float(~0U);
       return;
     }
     const Pair pair(step.member.geometry, step.destinations, token);
@@ -195,7 +198,7 @@ __global__ void __launch_bounds__(kWideBlock) gather(const __grid_constant__ Gat
       sum.add(first, heads == 0 ? nullptr : from_lane(source, take_lowest(heads)), columns);
     }
     sum.write(out, columns);
-    if (columns.is_first_piece() && step.weights != nullptr && lane_index() < step.member.geometry.top_k) {
+    if (has_weight) {
       step.weights[pair.index] = pair.destination == kNowhere ? 0.0F : step.row_weights[pair.rank][pair.row];
     }
   });

@@ -1,6 +1,7 @@
 """Runs a `tercet` command on several ranks of one machine, and joins a rank to the others. Not public."""
 
 import contextlib
+import ctypes
 import logging
 import os
 import signal
@@ -12,6 +13,8 @@ import torch.distributed as dist
 
 from tercet import machine
 from tercet.ep import CommunicationError
+
+_PR_SET_PDEATHSIG = 1
 
 
 def is_worker() -> bool:
@@ -30,9 +33,11 @@ def start_ranks(ranks: int, arguments: Sequence[str]) -> int:
         os.environ.setdefault("TORCHELASTIC_SIGNALS_TO_HANDLE", "SIGTERM,SIGINT,SIGQUIT")
     # The ranks say what went wrong, which torchrun would follow with pages of its own.
     logging.disable(logging.ERROR)
-    options = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", str(ranks)]
+    options = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", str(ranks), "--no-python"]
+    # `python -m` would import from the current folder, which may be the user's data.
+    script = f"import sys; sys.path[:] = {sys.path!r}; from tercet import launch; sys.exit(launch.work())"
     try:
-        torchrun.run(torchrun.parse_args([*options, "-m", "--", "tercet", *arguments]))
+        torchrun.run(torchrun.parse_args([*options, "--", sys.executable, "-c", script, *arguments]))
     except SignalException as stop:
         return 128 + int(stop.sigval)
     except ChildFailedError as failure:
@@ -43,6 +48,14 @@ def start_ranks(ranks: int, arguments: Sequence[str]) -> int:
     finally:
         logging.disable(logging.NOTSET)
     return 0
+
+
+def work() -> int:
+    """What `start_ranks` runs in each rank. If the launcher is killed, the ranks are asked to stop."""
+    from tercet.cli import main
+
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+    return main()
 
 
 @contextlib.contextmanager

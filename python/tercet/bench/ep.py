@@ -13,10 +13,9 @@ from tercet import launch, machine
 from tercet.bench import ep_cases, ep_one_gpu, measure
 from tercet.bench.ep_layer import Point
 from tercet.bench.ep_processes import Processes
-from tercet.bench.ep_report import draw_chart, print_layer, print_table
+from tercet.bench.ep_report import NVLINK_BYTES_PER_MS, draw_chart, print_layer, print_table
 from tercet.ep._engines import LayerShape
 
-_NVLINK_BYTES_PER_MS = 450e6  # an H100's, in one direction, from its data sheet
 _ERROR_LIMIT = 1e-2
 _DECODE_CAPACITY = 128
 
@@ -113,7 +112,7 @@ def _run_virtual(name: str, shape: LayerShape, device: torch.device, options: Op
             (
                 *(f"{m.maxvio:.2f}", m.call, str(m.multiprocessors), f"{m.bytes / 1e6:,.0f}", f"{m.ms:.3f}"),
                 f"{m.bytes / m.ms / copy_rate:.1%}",
-                *(f"{m.link_bytes / 1e6:,.0f}", f"{m.link_bytes / _NVLINK_BYTES_PER_MS:.2f}"),
+                *(f"{m.link_bytes / 1e6:,.0f}", f"{m.link_bytes / NVLINK_BYTES_PER_MS:.2f}"),
             )
             for routing in (routings[0], routings[-1])
             for m in gpu.movements(routing)

@@ -27,15 +27,16 @@ class Point:
     copying_ms: float  # the part of it that lends weights, twice, and collects their gradients
     peak_bytes: int
     copies: int
+    copied_bytes: int  # over the busiest link in those three calls, one way
 
     @classmethod
     def of(
-        cls, variant: str, routing: Routing, layer_ms: Sequence[float], copying_ms: float, peak_bytes: int, copies: int
+        cls, variant: str, routing: Routing, layer_ms: Sequence[float], copying_ms: float, peak_bytes: int, rank: "Rank"
     ) -> "Point":
         error = statistics.stdev(layer_ms) / math.sqrt(len(layer_ms)) if len(layer_ms) > 1 else math.nan
         copying_ms = 0.0 if variant == UNBALANCED else copying_ms  # which makes no such call
         mean = statistics.mean(layer_ms)
-        return cls(variant, routing.maxvio, routing.rank_imbalance, mean, error, copying_ms, peak_bytes, copies)
+        return cls(variant, routing.maxvio, routing.rank_imbalance, mean, error, copying_ms, peak_bytes, *rank.copies())
 
 
 @dataclasses.dataclass
@@ -77,5 +78,9 @@ class Rank:
         self.step()
         return fixed + int(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before)
 
-    def copies(self) -> int:
-        return int((self.plan.experts_to_copy >= 0).sum())
+    def copies(self) -> tuple[int, int]:
+        """In the whole group; and the bytes for the rank that lends or borrows the most."""
+        table = self.plan.experts_to_copy.cpu()
+        lent = torch.bincount(table[table >= 0] // table.shape[1], minlength=1)
+        most = max(int(lent.max()), int((table >= 0).sum(1).max()))
+        return int(lent.sum()), 3 * most * sum(x.shape[1:].numel() * x.element_size() for x in self.experts)

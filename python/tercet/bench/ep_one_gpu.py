@@ -62,7 +62,7 @@ class OneGpu:
                 ranks = self._group(routing, variant, batches)
                 slowest = by_rank[by_rank.mean(1).argmax()].tolist()
                 peak_bytes = max(rank.peak_bytes() for rank in ranks)
-                yield Point.of(variant, routing, slowest, self._copying_ms(ranks), peak_bytes, ranks[0].copies())
+                yield Point.of(variant, routing, slowest, self._copying_ms(ranks), peak_bytes, ranks[0])
 
     def _layer_round(self, routing: Routing) -> list[float]:
         batches = self._batches(routing)

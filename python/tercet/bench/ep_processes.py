@@ -49,7 +49,7 @@ class Processes:
         for variant, rank, layer, copying in zip(VARIANTS, ranks, layer_ms, copying_ms, strict=True):
             peak_bytes = int(_largest(rank.peak_bytes()))
             rank.engine.channel.check()
-            yield Point.of(variant, routing, layer, copying, peak_bytes, rank.copies())
+            yield Point.of(variant, routing, layer, copying, peak_bytes, rank)
 
     def library_times(self, routing: Routing) -> dict[str, list[float]]:
         """Dispatch with its planning, and combine, of bfloat16 rows in each library that is installed."""

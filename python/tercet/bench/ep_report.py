@@ -6,6 +6,8 @@ from pathlib import Path
 from tercet.bench.ep_cases import UNBALANCED, VARIANTS
 from tercet.bench.ep_layer import Point
 
+NVLINK_BYTES_PER_MS = 450e6  # an H100's, in one direction, from its data sheet
+
 _MIB = 2**20
 
 
@@ -21,7 +23,17 @@ def print_layer(points: Sequence[Point]) -> None:
     baseline = {point.maxvio: point.layer_ms for point in points if point.variant == UNBALANCED}
     print("The slowest rank's layer, forward and backward. Its time includes the weight copies that are beside it.")
     print_table(
-        ("maxvio", "fullest rank", "", "layer ms", "of unbalanced", "weight copies ms", "experts copied", "peak MiB"),
+        (
+            "maxvio",
+            "fullest rank",
+            "",
+            "layer ms",
+            "of unbalanced",
+            "weight copies ms",
+            "on NVLink (model)",
+            "experts copied",
+            "peak MiB",
+        ),
         (
             (
                 f"{p.maxvio:.2f}",
@@ -30,6 +42,7 @@ def print_layer(points: Sequence[Point]) -> None:
                 f"{p.layer_ms:.2f} +- {p.layer_error_ms:.2f}",
                 f"{p.layer_ms / baseline[p.maxvio]:.3f}",
                 f"{p.copying_ms:.2f}",
+                f"{p.copied_bytes / NVLINK_BYTES_PER_MS:.2f}",
                 str(p.copies),
                 f"{p.peak_bytes / _MIB:,.0f}",
             )

@@ -281,12 +281,14 @@ class Buffer:
                 :1
             ]
             parts = [_checks.parts(channel.window, pair, (given[pair[0]], given[pair[1]]), dtypes) for pair in used]
-        shared = all(_sharing.is_shared(pool, self._group) for _, pool in parts)
+        shared = all(_sharing.is_shared(pool, self._group) for _, pool, _ in parts)
         if channel.maps_memory and not shared:
             message = "tercet.ep moves experts through torch.distributed, as a pool is not from create_nvl_dist_tensor"
             warnings.warn(message, stacklevel=3)
         work = functools.partial(move, plan, parts, pools_are_shared=shared)
-        return self._run(work, async_finish, plan, [x for part in parts for x in part], uses_group=not shared)
+        return self._run(
+            work, async_finish, plan, [x for part in parts for x in (part.own, part.pool)], uses_group=not shared
+        )
 
     def _run(
         self,

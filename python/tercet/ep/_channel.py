@@ -11,7 +11,7 @@ from tercet.ep import _native, _plan, _protocol
 from tercet.ep._distributed import Distributed
 from tercet.ep._errors import CommunicationError, SkippedCallError
 from tercet.ep._group import Group
-from tercet.ep._mapped import parts_arguments
+from tercet.ep._mapped import PeerMemory, parts_arguments
 from tercet.ep._native import address
 from tercet.ep._ordering import Streams, Threads
 from tercet.ep._plan import MoonEPCommPlan
@@ -109,6 +109,8 @@ class Channel:
         """What is given may be the window's."""
         step = Step(Call.combine.tag(given[1] is None), plan, False, self.multiprocessors)
         with self._in_step():
+            if not isinstance(self.transport, PeerMemory):  # a call that is skipped must leave the rows as they were
+                self.transport.meet(step)
             _native.library().fold_rows(
                 *self._start(),
                 self.row.bytes,
@@ -116,7 +118,8 @@ class Channel:
                 _plan.used_rows_address(plan),
                 *map(address, (plan._links, *given, self.window.rows, self.window.weights)),
             )
-            self.transport.meet(step)
+            if self.maps_memory:
+                self.transport.meet(step)
             self.transport.fetch_rows(step, *results)
 
     def lend_experts(self, plan: MoonEPCommPlan, parts: Sequence[Parts], *, pools_are_shared: bool = True) -> None:
@@ -139,7 +142,7 @@ class Channel:
         takes_detour = self.maps_memory and not pools_are_shared
         if takes_detour:
             self._forbid_capture()
-        formats = [(pool.dtype, pool.shape[2:]) for _, pool in parts]
+        formats = [(name, pool.dtype, pool.shape[2:]) for _, pool, name in parts]
         step = Step(call.tag(formats, takes_detour), plan, False, self.multiprocessors)
         self.transport.meet(step)
         return step, self._detour if takes_detour else self.transport

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
-from tercet.ep import _native
+from tercet.ep import _native, _sharing
 from tercet.ep._plan import MoonEPCommPlan
 from tercet.ep._transport import Parts
 from tercet.ep._window import RowFormat, Window
@@ -71,9 +71,11 @@ def parts(
     trailing = own.shape[1:] if isinstance(own, Tensor) else ()
     own = tensor(names[0], own, ("experts", *trailing), dtypes, device)
     pool = tensor(names[1], pool, (g.ranks, g.homed, *trailing), [own.dtype], device)
+    if _sharing.is_local_first(pool):
+        raise ValueError(f"{names[1]} must be in rank order, so it cannot be made with local_first=True")
     count = len(g.own_experts(window.rank))
     if len(own) not in (count, g.homed) or not pool.numel():
         raise ValueError(f"{names[0]} must hold rank {window.rank}'s {count} experts, not {list(own.shape)}")
     if not own.is_contiguous() or not pool[0].is_contiguous():
         raise ValueError(f"{names[0]} must be contiguous, and so must each rank's part of {names[1]}")
-    return Parts(own.detach(), pool.detach())
+    return Parts(own.detach(), pool.detach(), names[0])

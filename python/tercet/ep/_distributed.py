@@ -77,13 +77,13 @@ class Distributed:
 
     def lend_experts(self, step: Step, parts: Sequence[Parts]) -> None:
         lent, sent, received = self._loans(step.plan)
-        for own, pool in parts:
+        for own, pool, _ in parts:
             copies = self._wire.exchange("prefetch_weight", _as_bytes(own)[lent], sent, received)
             _as_bytes(pool[self.window.rank])[: len(copies)] = copies
 
     def collect_gradients(self, step: Step, parts: Sequence[Parts]) -> None:
         lent, sent, received = self._loans(step.plan)
-        for own, pool in parts:
+        for own, pool, _ in parts:
             gradients = self._wire.exchange("reduce_grad", pool[self.window.rank, : sum(received)], received, sent)
             for expert in set(lent):
                 total = own[expert].float()

@@ -33,7 +33,6 @@ class LayerShape:
 @torch.inference_mode(False)
 def find_engine(group: Group, shape: LayerShape, row: RowFormat) -> Engine:
     """Collective."""
-    group.agree("MoE's first call", **dataclasses.asdict(shape), dtype=row.dtype, device=row.device.type)
     key = (group.process_group if group.size > 1 else None, group.timeout, shape, row)
     engine = _ENGINES.get(key)
     # Ranks collect their garbage at different times, so one may still have an engine that another has lost.

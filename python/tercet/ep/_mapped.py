@@ -2,12 +2,15 @@
 
 import abc
 import ctypes
+import math
 import time
 from collections.abc import Sequence
 
 from torch import Tensor
 
 from tercet.ep import _native
+from tercet.ep._errors import CommunicationError, name_ranks
+from tercet.ep._lifelines import Lifelines
 from tercet.ep._native import address
 from tercet.ep._plan import MoonEPCommPlan, tokens_of
 from tercet.ep._protocol import Call, Fault
@@ -17,7 +20,7 @@ from tercet.ep._window import Window
 Note = ctypes.Array[ctypes.c_char] | None
 
 _SLICE_S = 0.1  # how often a waiting process looks for signals
-_FAREWELL_PATIENCE_S = 2.0
+_PATIENCE_S = 2.0  # once the group is ending anyway
 
 
 class MappedTransport(abc.ABC):
@@ -116,7 +119,11 @@ class SharedMemory(MappedTransport):
     """Processes on one machine."""
 
     name = "shared"
-    _is_ahead = False  # it has announced a refusal, and has not waited there
+
+    def __init__(self, window: Window, timeout: float, lifelines: Lifelines) -> None:
+        super().__init__(window, timeout)
+        self._lifelines = lifelines
+        self._is_ahead = False  # it has announced a refusal, and has not waited there
 
     def meet(self, step: Step) -> None:
         if step.plan.R > 1:
@@ -130,7 +137,7 @@ class SharedMemory(MappedTransport):
 
     def leave(self) -> None:
         if self._is_ahead:
-            self._wait(Call.farewell, min(self._timeout, _FAREWELL_PATIENCE_S))
+            self._wait(Call.farewell, min(self._timeout, _PATIENCE_S))
         self._library.arrive(*self._barrier(Call.farewell, 0))
 
     def _arrive(self, step: Step | Call, note: Note = None) -> None:
@@ -140,10 +147,16 @@ class SharedMemory(MappedTransport):
         self._library.arrive(*self._barrier(step, 0, note))
 
     def _wait(self, step: Step | Call, timeout: float) -> bool:
-        deadline = time.monotonic() + timeout
+        deadline, last_chance = time.monotonic() + timeout, math.inf
         while not self._library.wait_for_peers(*self._barrier(step, min(timeout, _SLICE_S))):
             if time.monotonic() > deadline:
                 return False
+            if ended := self._lifelines.ended():
+                # It may have said why before it ended, which shows once the others are here.
+                last_chance = min(last_chance, time.monotonic() + _PATIENCE_S)
+                if time.monotonic() > last_chance and step != Call.farewell:
+                    call = step if isinstance(step, Call) else Call.of(step.tag)
+                    raise CommunicationError(f"{name_ranks(ended)} ended without finishing {call.name}", ended)
         return True
 
     def _conclude(self, step: Step | Call) -> None:

@@ -1,5 +1,6 @@
 """The layer."""
 
+import contextlib
 import dataclasses
 import math
 from typing import Any
@@ -11,7 +12,7 @@ from torch._compile import _disable_dynamo
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-from tercet.ep import _checks, _native
+from tercet.ep import _checks, _native, _shards
 from tercet.ep._arithmetic import ACTIVATIONS
 from tercet.ep._connect import transport_choice
 from tercet.ep._engine import Engine, Experts, Saved
@@ -20,6 +21,7 @@ from tercet.ep._geometry import Geometry, real_number, whole_number
 from tercet.ep._group import Group
 
 _LEAST_CAPACITY = 256  # tokens
+_SHARDED = ("gate_up", "down")
 
 
 class MoE(nn.Module):
@@ -81,6 +83,9 @@ class MoE(nn.Module):
         self.down = nn.Parameter(torch.empty(count, hidden_size, inner_size, device=device, dtype=dtype))
         self._engines: dict[tuple[torch.device, torch.dtype, int], Engine] = {}
         self.reset_parameters()
+        if self._group.size > 1:
+            # DDP reads this of the outermost module only, and spells its names in both ways.
+            self._ddp_params_and_buffers_to_ignore = [dot + name for name in _SHARDED for dot in ("", ".")]
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -102,6 +107,21 @@ class MoE(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_engines": {}}
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """As DTensors, or distributed checkpoints would take each rank's experts for replicas, and keep one rank's."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for key in (prefix + name for name in _SHARDED):
+            if self._group.size > 1 and type(destination.get(key)) is Tensor:
+                destination[key] = _shards.as_shard(destination[key], self._shape.num_experts, self._group)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        for name in _SHARDED:
+            if self._group.size > 1 and prefix + name in state_dict and type(getattr(self, name)) is nn.Parameter:
+                state_dict[prefix + name] = _shards.own_part(
+                    state_dict[prefix + name], self._shape.num_experts, self.own_experts, self._group
+                )
+        super()._load_from_state_dict(state_dict, prefix, *others)
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's `top_k` experts by sigmoid score, and weights that add up to 1. It works in float32."""
@@ -153,7 +173,15 @@ class MoE(nn.Module):
         capacity = self._shape.max_tokens or max(_LEAST_CAPACITY, 1 << (tokens - 1).bit_length())
         key = (self.gate_up.device, dtype, capacity)
         if key not in self._engines:
-            row = _checks.row_format(self._shape.hidden_size, dtype, _native.resolve_device(self.gate_up.device))
+            # If the peers have a channel already, that is where they wait to hear of a bad type.
+            older = next(iter(self._engines.values()), None)
+            settings = {"activation": self.activation, "dtype": dtype, "device": self.gate_up.device.type}
+            if older is None:
+                self._group.agree("MoE's first call", **dataclasses.asdict(self._shape), **settings)
+            with older.channel.admitting() if older else contextlib.nullcontext():
+                row = _checks.row_format(self._shape.hidden_size, dtype, _native.resolve_device(self.gate_up.device))
+            if older is not None:
+                self._group.agree("MoE's first call in a new type", **settings)
             self._engines[key] = find_engine(self._group, dataclasses.replace(self._shape, max_tokens=capacity), row)
         return self._engines[key]
 

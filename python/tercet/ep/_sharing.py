@@ -18,6 +18,7 @@ from tercet.ep._group import Group
 
 # The members of the group, and the bytes of a chunk.
 _SHARED: "weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[tuple[int, ...], int]]" = weakref.WeakKeyDictionary()
+_ROTATED: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
 
 
 class CannotShareError(CommunicationError):
@@ -53,8 +54,9 @@ def share(group: Group, least_bytes: int, device: torch.device, *, local_first: 
             if device.type == "cuda":  # the CPU's comes zeroed, and takes no room until it is touched
                 memory[group.rank - start].zero_()
                 torch.cuda.current_stream().synchronize()
-    if not local_first:
-        _SHARED[memory.untyped_storage()] = group.members, chunk_bytes
+    _SHARED[memory.untyped_storage()] = group.members, chunk_bytes
+    if local_first:
+        _ROTATED.add(memory.untyped_storage())
     return memory
 
 
@@ -66,7 +68,13 @@ def stand_in(group: Group, chunk_bytes: int, device: torch.device, *, local_firs
         descriptors[own] = _allocate(stack, chunk_bytes, device)
         memory = _map(chunk_bytes, descriptors, device)
         memory[own].zero_()
+        if local_first:
+            _ROTATED.add(memory.untyped_storage())
         return memory
+
+
+def is_local_first(pool: Tensor) -> bool:
+    return pool.untyped_storage() in _ROTATED
 
 
 def is_shared(pool: Tensor, group: Group) -> bool:

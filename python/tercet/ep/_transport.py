@@ -14,6 +14,7 @@ class Parts(NamedTuple):
 
     own: Tensor  # [own experts, ...]
     pool: Tensor  # [ranks, slots, ...]; a transport that maps no memory touches only this rank's
+    name: str = ""
 
 
 class Step(NamedTuple):

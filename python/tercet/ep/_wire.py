@@ -27,6 +27,8 @@ class Wire:
             self._device = torch.device("cpu" if "cpu" in backends else "cuda")
         self._name = group.gather("opening a channel", time.time_ns())[0]
         self._turn = 0
+        # NCCL connects in its first call, which blocks with no deadline. Right now every rank is known to be here.
+        self.broadcast("opening a channel", torch.zeros(1, device=device))
 
     def exchange(self, call: str, data: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         """An all-to-all of `data`'s rows: so many to each rank, and so many from each."""

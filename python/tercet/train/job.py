@@ -30,22 +30,23 @@ CHECKPOINT_INTERVAL_S = 60
 def run(data: Path | None, steps: int, out: Path | None, seed: int, device: torch.device, ranks: Ranks) -> int:
     """Returns the exit status. Only the first rank reads the text, writes files and prints."""
 
-    def prepare() -> Corpus:
+    def prepare() -> tuple[Corpus, Path]:
         if out:
             run_folder.check_unused(out)
-        return Corpus.from_documents(read_documents(data, _note) if data else standard_library_documents())
+        corpus = Corpus.from_documents(read_documents(data, _note) if data else standard_library_documents())
+        directory = out or run_folder.make_default()
+        directory.mkdir(parents=True, exist_ok=True)
+        return corpus, directory
 
-    corpus = ranks.from_first(prepare)
-    if corpus is None:
+    if (prepared := ranks.from_first(prepare)) is None:
         return 0  # the first rank says why
+    corpus, directory = prepared
     model = loop.new_model(seed, device, ranks)
     if not ranks.is_first:
         with _deferred_stop() as signals:
             for _ in _saved_steps(model, corpus, steps, seed, ranks, signals, lambda _: None):
                 pass
         return 0
-    directory = out or run_folder.make_default()
-    directory.mkdir(parents=True, exist_ok=True)
 
     passes = steps * loop.BATCH * loop.CONTEXT / len(corpus.training)
     source = data or "the Python standard library"

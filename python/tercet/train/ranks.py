@@ -64,7 +64,7 @@ class Ranks:
         """The model with all of its experts. Collective."""
         if self.size == 1:
             return model
-        state = {name: x.detach() for name, x in model.state_dict().items()}
+        state = {name: x.detach() for name, x in model.state_dict(keep_vars=True).items()}
         for name, parameter in _expert_parameters(model):
             shares: list[Tensor] = [torch.empty(0)] * self.size
             dist.all_gather_object(shares, parameter.detach().cpu())

@@ -66,7 +66,7 @@ def test_several_ranks_give_the_loss_curve_and_the_model_of_one(tmp_path, text, 
     assert torch.cosine_similarity(one.flatten(1), several.flatten(1)).min() > 1 - limit
 
 
-def test_stopped_ranks_keep_their_model(tmp_path, text):
+def start_training(text, out, ranks):
     command = [
         *TERCET,
         "train",
@@ -74,15 +74,20 @@ def test_stopped_ranks_keep_their_model(tmp_path, text):
         text,
         "--steps",
         "9999",
-        "--ranks",
-        "3",
         "--device",
         "cpu",
+        "--ranks",
+        str(ranks),
         "--out",
-        tmp_path / "run",
+        out,
     ]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
-        assert any(line.startswith("step 1/") for line in process.stdout), process.stderr.read()
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    assert any(line.startswith("step 1/") for line in process.stdout), process.stderr.read()
+    return process
+
+
+def test_stopped_ranks_keep_their_model(tmp_path, text):
+    with start_training(text, tmp_path / "run", 3) as process:
         process.send_signal(signal.SIGTERM)
         errors = process.communicate()[1]
     assert process.returncode == 128 + signal.SIGTERM
@@ -91,8 +96,27 @@ def test_stopped_ranks_keep_their_model(tmp_path, text):
     assert len(load(tmp_path / "run").blocks[1].experts.down) == 8
 
 
-def test_an_error_shows_once_however_many_ranks_there_are(tmp_path):
-    done = run(*TERCET, "train", "--data", tmp_path / "nothing", "--ranks", "2", "--device", "cpu")
+def test_ranks_stop_and_save_when_their_launcher_is_killed(tmp_path, text):
+    with start_training(text, tmp_path / "run", 2) as process:
+        process.kill()
+        errors = process.communicate()[1]  # which ends once no rank holds the pipes
+    assert "stopped after step" in errors
+    assert (tmp_path / "run" / "model.safetensors").exists()
+
+
+def test_an_error_shows_once_and_nothing_is_imported_from_the_current_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "random.py").write_text("raise SystemExit('the data was run')")
+    done = run(
+        Path(sys.executable).with_name("tercet"),
+        "train",
+        "--data",
+        tmp_path / "nothing",
+        "--ranks",
+        "2",
+        "--device",
+        "cpu",
+    )
     assert done.returncode == 1
     assert done.stderr.count("nothing does not exist") == 1
     assert "Traceback" not in done.stderr

@@ -7,7 +7,8 @@ import time
 
 import pytest
 import torch
-from ep_ranks import DIED, GLOO, PEER, SHARED, on, on_each_device, on_every_transport, run_ranks, wait_for_all
+from ep_cases import make_pool
+from ep_ranks import DIED, GLOO, NCCL, PEER, SHARED, on, on_each_device, on_every_transport, run_ranks, wait_for_all
 
 from tercet import ep
 from tercet.ep import CommunicationError
@@ -80,6 +81,44 @@ def test_a_late_rank_hears_that_the_others_gave_up(backend):
     run_ranks(2, backend, be_late)
 
 
+def die_with_time_to_spare(rank, backend):
+    buffer = make_buffer(backend, 2, timeout=1000)
+    wait_for_all("made")
+    if rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(CommunicationError, match="rank 1 ended without finishing dispatch"):
+        buffer.dispatch(*inputs(backend))
+
+
+def test_a_dead_process_is_not_waited_for():
+    run_ranks(2, SHARED, die_with_time_to_spare, may_die=[1])
+
+
+def miss_the_first_call(rank, backend):
+    buffer = hurry(make_buffer(backend, 2))
+    if rank == 0:
+        with pytest.raises(CommunicationError, match="rank 1 did not reach dispatch"):
+            buffer.dispatch(*inputs(backend))
+
+
+@on(GLOO, NCCL)
+def test_the_very_first_collective_has_a_deadline_too(backend):
+    run_ranks(2, backend, miss_the_first_call)
+
+
+def retry_a_combine(rank, backend):
+    buffer = make_buffer(backend, 2)
+    rows, _, _, plan = buffer.dispatch(*inputs(backend), zero_copy=True)
+    with pytest.raises((TypeError, CommunicationError), match=r"hidden_nvsh must be torch\.bfloat16"):
+        buffer.combine(plan, rows.float() if rank else rows, zero_copy=True)
+    assert (buffer.combine(plan, rows, zero_copy=True)[0] == 2).all()
+
+
+@on(SHARED, GLOO, NCCL)
+def test_a_skipped_combine_leaves_the_rows_as_they_were(backend):
+    run_ranks(2, backend, retry_a_combine)
+
+
 def leave_early(rank, backend):
     buffer = make_buffer(backend, 2)
     if rank == 1:
@@ -116,6 +155,13 @@ def disagree(rank, backend):
         make_buffer(backend, 2)
     layer = ep.MoE(16, 16 + 8 * rank, 4, 2, 8)
     with pytest.raises(CommunicationError, match="inner_size=16 on rank 0; inner_size=24 on rank 1"):
+        layer(torch.ones(1, 16))
+    with pytest.raises(CommunicationError, match="activation=situ_glu on rank 0"):
+        ep.MoE(16, 16, 4, 2, 8, activation="swiglu" if rank else "situ_glu")(torch.ones(1, 16))
+    layer = ep.MoE(16, 16, 4, 2, 8)
+    layer(torch.ones(1, 16))
+    error = pytest.raises((TypeError, CommunicationError), match=r"not torch\.float16")
+    with error, torch.autocast("cpu", torch.float16, enabled=rank == 1):
         layer(torch.ones(1, 16))
 
 
@@ -174,6 +220,13 @@ def make_different_calls(rank, backend):
     with pytest.raises(CommunicationError, match="disagree on the arguments of combine"):  # noqa: PT012
         buffer.combine(steps[rank][3], steps[rank][0])
         buffer.check()
+    buffer, first, _ = two_plans()
+    name, pool = ("gate", "up")[rank], make_pool((3, 8), torch.float32, rank, 2, backend.device)
+    with pytest.raises(CommunicationError, match="disagree on the arguments of prefetch_weight"):  # noqa: PT012
+        buffer.prefetch_weight(
+            first[3], **{f"local_{name}_weight": pool[rank].clone(), f"{name}_prefetch_buffer": pool}
+        )
+        buffer.check()
 
 
 @on_every_transport
@@ -187,7 +240,12 @@ def pass_bad_arguments(rank, backend):
     rows, _, _, plan = buffer.dispatch(x, None, ids)
     other_plan = make_buffer(backend, 2, E=8).dispatch(x, None, ids)[3]
     own, pool = x.new_zeros(3, 4, 4), x.new_zeros(2, 3, 4, 4)
+    size = ep.buffer.get_vmm_granularity()
+    rotated = ep.buffer.create_nvl_dist_tensor([3, size], x.dtype, rank, 2, local_first=True, device=backend.device)
     calls = {
+        "local_first=True": lambda: buffer.prefetch_weight(
+            plan, local_up_weight=rotated[:3], up_prefetch_buffer=rotated.view(2, 3, size)
+        ),
         "hidden_sh must be torch.bfloat16, not torch.float32": lambda: buffer.dispatch(x.float(), None, ids),
         r"hidden_sh must be \[S, 128\], not \[4, 64\]": lambda: buffer.dispatch(x[:, :64], None, ids),
         "hidden_sh must be a tensor, not tuple": lambda: buffer.dispatch((x, x), None, ids),
@@ -252,10 +310,11 @@ def read_the_results_of_a_failed_step(rank, backend):
     graph, arguments = torch.cuda.CUDAGraph(), inputs(backend)
     with torch.cuda.graph(graph):
         rows, _, ends, plan = buffer.dispatch(*arguments)
-        sums = buffer.combine(plan, rows)[0]
+        sums, weights, _ = buffer.combine(plan, rows, buffer.router_weight_buffer_view)
     graph.replay()
     assert not ends.any()
     assert sums.isnan().all()
+    assert weights.isnan().all()
     with pytest.raises(CommunicationError, match="rank 1 did not reach dispatch"):
         buffer.check()
 

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from ep_cases import CASES, Case, make_pool
 from ep_ranks import GLOO, NCCL, PEER, SHARED, fill_new_tensors_with_nan, on, on_each_device, run_ranks
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from tercet import ep
@@ -187,6 +188,44 @@ def use_pytorch_s_features(rank, backend):
 @on_each_device
 def test_autocast_inference_mode_checkpointing_copies_and_frozen_experts(backend):
     run_ranks(2, backend, use_pytorch_s_features)
+
+
+def save_and_load(rank, backend, folder):
+    from torch.distributed import checkpoint as distributed_checkpoint
+
+    case = Case("stored", (4, 4, 4), experts=4)  # the last rank owns none
+    layer, whole = (make_layer(case, 8, router=True, num_ep_ranks=n) for n in (None, 1))
+    own = slice(layer.own_experts.start, layer.own_experts.stop)
+    distributed_checkpoint.save(layer.state_dict(), checkpoint_id=folder)
+    torch.save(layer.state_dict(), folder / f"{rank}.pt")
+    dist.barrier()
+
+    for ranks in (None, 1):
+        fresh = ep.MoE(case.width, 8, 4, 3, 4, num_ep_ranks=ranks)
+        state = fresh.state_dict()
+        distributed_checkpoint.load(state, checkpoint_id=folder)
+        fresh.load_state_dict(state)
+        assert torch.equal(fresh.down, whole.down if ranks else whole.down[own])
+    for state in (whole.state_dict(), torch.load(folder / f"{rank}.pt", weights_only=False)):
+        fresh = ep.MoE(case.width, 8, 4, 3, 4)
+        fresh.load_state_dict(state)
+        assert torch.equal(fresh.gate_up, whole.gate_up[own])
+    with pytest.raises(ValueError, match=f"that rank {(rank + 1) % 3} saved"):
+        fresh.load_state_dict(torch.load(folder / f"{(rank + 1) % 3}.pt", weights_only=False))
+
+    model = torch.nn.Sequential(layer)
+    ignored = [
+        f"{path}.{name}" for path, m in model.named_modules() if isinstance(m, ep.MoE) for name in ("gate_up", "down")
+    ]
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
+    for wrapped in (DistributedDataParallel(model), DistributedDataParallel(fresh)):
+        wrapped(torch.randn(4, case.width)).sum().backward()
+    assert torch.equal(layer.down, whole.down[own])
+    assert torch.equal(fresh.down, whole.down[own])
+
+
+def test_checkpoints_and_ddp_keep_each_rank_s_experts(tmp_path):
+    run_ranks(3, SHARED, save_and_load, tmp_path)
 
 
 def overfill(rank, backend):
