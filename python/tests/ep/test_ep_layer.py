@@ -62,7 +62,7 @@ def compare_all_cases(rank, backend, dtype):
     fill_new_tensors_with_nan()
     for index, case in enumerate(CASES):
         activation = ("swiglu", "situ_glu")[index % 2]
-        compare_with_dense(rank, backend, case.for_ranks(dist.get_world_size()), dtype, 24 + 16 * index, activation)
+        compare_with_dense(rank, backend, case.for_ranks(dist.get_world_size()), dtype, 184 - 16 * index, activation)
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
