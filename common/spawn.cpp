@@ -67,6 +67,7 @@ struct Child {
     if (launch.detached ? setsid() < 0 || prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) < 0
                         : prctl(PR_SET_PDEATHSIG, SIGKILL) < 0)
       return "prepare ";
+    if (launch.own_session && !launch.detached && setsid() < 0) return "start a session for ";
     for (int number = 1; number < SIGRTMIN; ++number) static_cast<void>(signal(number, SIG_DFL));
     sigset_t none;
     sigemptyset(&none);

@@ -56,6 +56,7 @@ struct Launch {
   std::vector<std::pair<int, std::uint64_t>> limits{};  // RLIMIT_*, soft and hard
   // In a session of its own, and unable to gain privileges. Otherwise it dies with the calling thread.
   bool detached = false;
+  bool own_session = false;  // out of reach of the terminal's signals, though it still dies with the calling thread
 };
 
 Process spawn(const Launch& launch);

@@ -1,3 +1,4 @@
+#include <fcntl.h>
 #include <poll.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -54,6 +55,27 @@ std::pair<Fd, Fd> make_socket_pair() {
   return {Fd(ends[0]), Fd(ends[1])};
 }
 
+// Has the kernel kill a process group when this object goes, or this process, however it ends. A server is often the
+// child of a shell or a launcher, and one that outlived the agent could act after its call had been settled.
+// Closing one end of a pipe signals the owner of the other, so both are armed: either may be closed first.
+class GroupLifeline {
+ public:
+  void tie(pid_t group) const {
+    for (const int end : {ends_.first.get(), ends_.second.get()}) {
+      checked(fcntl(end, F_SETOWN, -group), "watch a process group");
+      checked(fcntl(end, F_SETSIG, SIGKILL), "watch a process group");
+      checked(fcntl(end, F_SETFL, O_ASYNC), "watch a process group");
+    }
+  }
+
+  void untie() const {
+    for (const int end : {ends_.first.get(), ends_.second.get()}) fcntl(end, F_SETFL, 0);
+  }
+
+ private:
+  std::pair<Fd, Fd> ends_ = make_pipe();
+};
+
 // One call at a time, as a line of JSON each way.
 class StdioTransport final : public McpTransport {
  public:
@@ -62,11 +84,13 @@ class StdioTransport final : public McpTransport {
     auto [output, its_output] = make_pipe();
     input_ = std::move(input);
     output_ = std::move(output);
-    const Launch launch{server_program(config, role_),
-                        config.command,
-                        server_environment(config, role_),
-                        {its_input.get(), its_output.get(), STDERR_FILENO},
-                        config.folder};
+    // Ctrl-C is for the agent, which lets a call finish.
+    const Launch launch{.program = server_program(config, role_),
+                        .arguments = config.command,
+                        .environment = server_environment(config, role_),
+                        .descriptors = {its_input.get(), its_output.get(), STDERR_FILENO},
+                        .folder = config.folder,
+                        .own_session = true};
     std::packaged_task<Process()> start([&] { return spawn(launch); });
     std::future<Process> started = start.get_future();
     // A child dies with the thread that started it, and the caller's may end first.
@@ -76,16 +100,21 @@ class StdioTransport final : public McpTransport {
     });
     try {
       process_ = started.get();
+      lifeline_.tie(process_.pid());
     } catch (const Error& error) {
       throw Error(Fault::invalid, "cannot start " + role_ + ": " + error.what());
     }
   }
 
   ~StdioTransport() override {
-    input_.reset();
     try {
-      if (process_.wait(Clock::now() + kGraceToExit)) return;
-      ::kill(process_.pid(), SIGTERM);  // not yet reaped, so the id is still its own
+      const bool was_alive = StdioTransport::alive();
+      input_.reset();
+      if (process_.wait(Clock::now() + kGraceToExit)) {
+        if (was_alive) lifeline_.untie();  // it ended in good order, and meant to leave what it left
+        return;
+      }
+      ::kill(-process_.pid(), SIGTERM);  // not yet reaped, so the id is still its own
       process_.wait(Clock::now() + kGraceToExit);
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): Process kills it
     }
@@ -172,6 +201,7 @@ class StdioTransport final : public McpTransport {
 
   std::string role_;
   std::jthread parent_;
+  GroupLifeline lifeline_;
   Process process_;
   Fd input_;
   Fd output_;
