@@ -37,7 +37,7 @@ class HttpTransport final : public McpTransport {
       return {resume(request, stream)};
     }
     require_served(reply, http_.role());
-    Json body = json_or_null(reply.body);
+    Json body = read_mcp_message(reply.body);
     if (!reply.ok()) {
       if (!field_of(body, "error").is_object()) body = {{"error", {{"message", reply.summary()}}}};
       // An error that carries the request's id may come from the tool itself.
@@ -75,7 +75,7 @@ class HttpTransport final : public McpTransport {
   HttpReply follow(const HttpCall& call, const McpRequest& request, Stream& stream) {
     return http_.events(call, [&](const ServerEvent& event) {
       stream.last_event = event.id;
-      Json message = json_or_null(event.data);
+      Json message = read_mcp_message(event.data);
       if (is_server_request(message)) answer(message, request);
       if (is_response_to(message, request.message)) stream.response = std::move(message);
       return stream.response.is_null();

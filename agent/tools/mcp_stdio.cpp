@@ -135,7 +135,7 @@ class StdioTransport final : public McpTransport {
     };
     for (;;) {
       while (const auto line = next_line()) {
-        Json message = json_or_null(*line);  // servers do print other things here
+        Json message = read_mcp_message(*line);  // servers do print other things here
         if (is_response_to(message, request.message)) return {std::move(message)};
         if (is_server_request(message)) unsent_ += dump_json(answer_server_request(message)) + '\n';
       }

@@ -55,3 +55,18 @@ def test_ctrl_c_at_a_terminal_lets_the_call_finish(agent, model, tmp_path):
     process.communicate()
     assert process.returncode == 130
     assert [result["content"] for result in agent.log(kind="result")] == ["acted"]
+
+
+@pytest.mark.parametrize(
+    ("result", "read"),
+    [
+        (rb'{"content": [{"text": "\ud83d\ude00 \\ud83d \ude00 \ud83d"}]}', "😀 \\ud83d \ufffd \ufffd"),
+        (b'{"content": [{"text": "K\xf6ln"}]}', "K\ufffdln"),
+        (rb'{"structuredContent": {"\"NaN": [NaN, -Infinity, -1]}}', r'{"\"NaN":[null,null,-1]}'),
+    ],
+    ids=["half a pair", "latin-1", "not finite"],
+)
+def test_a_result_that_is_not_quite_json_is_not_waited_for(agent, configure, tmp_path, result, read):
+    (tmp_path / "go").touch()
+    (tmp_path / "result").write_bytes(result)
+    assert agent("run", configure(mcp=[{"command": COMMAND, "timeout": 10}]), "act").stdout == read + "\n"
