@@ -186,7 +186,7 @@ void add_once(toml::table& table, std::string_view key, const std::string& value
 }
 
 // Flags become settings, so that a run's stored configuration is all that `resume` needs.
-void apply_flags(const ConfigFlags& flags, toml::table& file) {
+void apply_flags(const ConfigFlags& flags, const std::filesystem::path& folder, toml::table& file) {
   const auto set = [&file](std::string_view section, std::string_view key, const auto& value) {
     entry_of<toml::table>(file, section).insert_or_assign(key, value);
   };
@@ -211,8 +211,14 @@ void apply_flags(const ConfigFlags& flags, toml::table& file) {
     const char* key = is_http_url(server) ? "url" : "command";
     const auto same = [&](const toml::node& other) { return other.at_path(key) == server; };
     if (std::ranges::any_of(servers, same)) continue;
-    servers.push_back(is_http_url(server) ? toml::table{{key, server}}
-                                          : toml::table{{key, server}, {"inherit_env", true}});
+    toml::table added{{key, server}};
+    if (!is_http_url(server)) {
+      added.insert("inherit_env", true);
+      std::error_code gone;
+      if (!std::filesystem::equivalent(folder, ".", gone))
+        added.insert("folder", std::filesystem::current_path().string());
+    }
+    servers.push_back(std::move(added));
   }
   for (const std::string& tool : flags.idempotent) {
     auto& servers = entry_of<toml::array>(file, "mcp");
@@ -241,7 +247,7 @@ Config parse_config(std::string_view toml, const std::filesystem::path& folder, 
   Config config{.source = std::string(toml), .folder = std::filesystem::absolute(folder).lexically_normal()};
   toml::table table = parse_toml(toml, origin);
   if (flags != ConfigFlags{}) {
-    apply_flags(flags, table);
+    apply_flags(flags, config.folder, table);
     std::ostringstream written;
     written << table;
     config.source = written.str();

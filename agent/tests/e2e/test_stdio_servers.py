@@ -70,3 +70,10 @@ def test_a_result_that_is_not_quite_json_is_not_waited_for(agent, configure, tmp
     (tmp_path / "go").touch()
     (tmp_path / "result").write_bytes(result)
     assert agent("run", configure(mcp=[{"command": COMMAND, "timeout": 10}]), "act").stdout == read + "\n"
+
+
+def test_a_command_given_as_a_flag_runs_where_it_was_typed(agent, model, tmp_path):
+    (tmp_path / "go").touch()
+    (tmp_path / "site").mkdir()
+    config = agent.configure(model={"url": model.url}).rename(tmp_path / "site/agent.toml")
+    assert agent("run", config, "--mcp", COMMAND, "act").stdout == "acted\n"
