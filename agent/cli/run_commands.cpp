@@ -9,6 +9,7 @@
 #include "loop/history.h"
 #include "loop/runtime.h"
 #include "memory/configured_memory.h"
+#include "memory/decoding.h"
 
 namespace tercet::agent {
 namespace {
@@ -133,7 +134,11 @@ std::string task_from(const std::string& argument) {
     std::cin.read(block.data(), block.size());
     task.append(block.data(), std::cin.gcount());
   }
-  return task;
+  if (task.size() > kMaxTaskBytes) throw Error(Fault::invalid, "the task is longer than 16 MiB");
+  const auto decoded = decode_text(task);
+  if (!decoded) throw Error(Fault::invalid, "the task on standard input is not text");
+  if (!decoded->guess.empty()) print_remark("the task is not UTF-8, and is read as " + decoded->guess);
+  return decoded->text;
 }
 
 // CLI11 cannot say that the first of two positionals is the optional one.

@@ -47,6 +47,14 @@ def test_a_task_is_only_text(agent, model, task):
     assert agent("run", "--model-url", model.url, task).stdout == task + "\n"
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_task_on_standard_input_is_read_as_it_was_saved(agent, model, encoding):
+    model.script(say("ok"))
+    done = agent("run", "--model-url", model.url, "-", input="Grüße\r\naus Köln".encode(encoding), text=False)
+    assert model.requests[0]["messages"][0]["content"] == "Grüße\naus Köln"
+    assert (b"is not UTF-8" in done.stderr) == (encoding == "cp1252")
+
+
 @pytest.mark.parametrize("stream", [True, False])
 def test_calls_are_logged_first_and_their_ids_are_their_keys(agent, model, ledger, configure, stream):
     model.script(together(call("append", text="a"), call("append", text="b")), say("both"))
