@@ -75,6 +75,12 @@ void print_run_status(const Store& store, const std::string& run, bool json) {
   print_output(report.status == RunStatus::done ? report.answer : advice_for(report, store.folder()));
 }
 
+// Whether such a call is in doubt depends on its tool, which only `resume` looks up.
+std::optional<ToolCall> call_without_result(const Store& store, const std::string& run) {
+  const RunState state = replay(store, run);
+  return state.calling ? std::optional(state.pending.front()) : std::nullopt;
+}
+
 void print_status(const Store& store, const std::string& run, const Inspection& options) {
   const Verified verified = options.flag ? store.verify() : Verified{};
   if (!run.empty()) {
@@ -85,10 +91,18 @@ void print_status(const Store& store, const std::string& run, const Inspection& 
               {"in_doubt", Json::array()},        {"links", Json::array()}, {"outbox", Json::object()}};
   std::vector<std::vector<std::string>> rows{{"state", store.folder().string()}, {"node", store.id()}};
 
+  status["cut_off"] = Json::array();
   std::map<std::string, int> counts;
   for (const RunInfo& each : store.runs()) {
     if (!each.caller.empty()) continue;
-    ++counts[status_of(store, each)];
+    const std::string standing = status_of(store, each);
+    ++counts[standing];
+    const bool cut_off = standing == to_string(RunStatus::interrupted) || standing == to_string(RunStatus::failed);
+    if (const auto call = cut_off ? call_without_result(store, each.id) : std::nullopt) {
+      status["cut_off"].push_back({{"run", each.id}, {"id", call->id}, {"tool", call->name}});
+      rows.push_back({"cut off", each.id + ": the call " + call->name + " (" + call->id +
+                                     ") has no result; resume takes it up, or says that it is in doubt"});
+    }
     if (each.status != to_string(RunStatus::in_doubt)) continue;
     const RunReport report = report_of(store, each.id, replay(store, each.id));
     status["in_doubt"].push_back(report_json(report));

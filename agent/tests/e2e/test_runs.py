@@ -253,6 +253,17 @@ def test_a_signal_lets_the_call_finish_and_a_live_run_has_one_driver(agent, mode
     assert (agent("resume").stdout, ledger.texts()) == ("ok\n", ["x"])
 
 
+def test_status_names_the_call_that_a_crash_cut_off(agent, model, ledger, configure):
+    model.script(call("append", text="x", gate=True))
+    process = agent.start("run", configure(), "write")
+    key = eventually(ledger.entries)[0]["key"]
+    assert agent.json("status")["cut_off"] == []
+    process.kill()
+    process.communicate()
+    assert [(each["tool"], each["id"]) for each in agent.json("status")["cut_off"]] == [("append", key)]
+    assert key in agent("status").stdout
+
+
 def test_the_prompt_stays_inside_the_context_and_a_long_result_can_be_read_on(agent, model, configure):
     steps = [call("echo", text=f"note {number} " + "word " * 30) for number in range(40)]
 
