@@ -14,7 +14,7 @@ tercet_enable_warnings(tercet_common)
 # Designated initialisers leave defaults out, and a unity build makes each source look like a header.
 target_compile_options(tercet_common PUBLIC -Wno-missing-field-initializers -Wno-subobject-linkage)
 
-add_library(tercet_common_http STATIC http.cpp http_connection.cpp http_server.cpp http_wire.cpp json.cpp)
+add_library(tercet_common_http STATIC http.cpp http_connection.cpp http_server.cpp http_wire.cpp json.cpp lax_json.cpp)
 target_link_libraries(tercet_common_http PUBLIC tercet_common nlohmann_json::nlohmann_json PRIVATE Boost::headers)
 tercet_enable_warnings(tercet_common_http)
 # Beast 1.81 wrongly asserts that an empty chunked body arrives in one piece, so a client could abort a debug build.

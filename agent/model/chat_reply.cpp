@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "common/encoding.h"
+#include "common/lax_json.h"
 #include "model/chat_wire.h"
 
 namespace tercet::agent {
@@ -32,13 +33,7 @@ std::string message_text(const Json& message) {
   return text;
 }
 
-Json json_or_null(std::string_view text) {
-  try {
-    return parse_json(text);
-  } catch (const Error&) {
-    return nullptr;
-  }
-}
+Json json_or_null(std::string_view text) { return lax_json_or_null(text, kMaxJsonDepth); }
 
 // One short line that is safe on a terminal.
 std::string excerpt(std::string_view text) {

@@ -81,6 +81,10 @@ TEST(ChatReply, ReadsEachServersWayOfStreamingCalls) {
   }
 }
 
+TEST(ChatReply, ReadsTextThatWasCutInsideASurrogatePair) {
+  EXPECT_EQ(assemble({R"({"choices":[{"message":{"content":"cut \ud83d"}}]})"}).content, "cut \uFFFD");
+}
+
 TEST(ChatReply, ReadsAWholeCompletion) {
   const ModelReply reply = assemble({R"({"choices":[{"finish_reason":"length","message":{"reasoning_content":"hm",
     "content":[{"type":"text","text":"he"},{"type":"text","text":"llo"}],

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/encoding.h"
+#include "common/lax_json.h"
 #include "tools/json_fields.h"
 
 namespace tercet::agent {
@@ -28,46 +29,9 @@ bool reports_interruption(const Json& error) {
          (field_of(error, "code") == -32001 && says("timed out"));
 }
 
-// Whether the text starts with the escape \uDX.., where X is one of `digits`.
-bool starts_with_surrogate(std::string_view text, std::string_view digits) {
-  return text.size() >= 6 && (text.starts_with("\\ud") || text.starts_with("\\uD")) &&
-         digits.find(text[3]) != std::string_view::npos;
-}
-
-std::size_t non_finite_length(std::string_view text) {
-  for (const std::string_view word : {"NaN", "Infinity", "-Infinity"})
-    if (text.starts_with(word)) return word.size();
-  return 0;
-}
-
-std::string standard_json(std::string_view text) {
-  std::string standard;
-  for (bool quoted = false; !text.empty();) {
-    std::size_t length = text[0] == '\\' ? 2 : 1;
-    std::string_view replacement;
-    if (starts_with_surrogate(text, "89abAB") && starts_with_surrogate(text.substr(6), "cdefCDEF")) {
-      length = 12;
-    } else if (starts_with_surrogate(text, "89abcdefABCDEF")) {
-      length = 6;
-      replacement = "\\ufffd";
-    } else if (const std::size_t word = quoted ? 0 : non_finite_length(text); word > 0) {
-      length = word;
-      replacement = "null";
-    }
-    if (text[0] == '"') quoted = !quoted;
-    standard += replacement.empty() ? text.substr(0, length) : replacement;
-    text.remove_prefix(std::min(length, text.size()));
-  }
-  return as_utf8(std::move(standard));
-}
-
 }  // namespace
 
-Json read_mcp_message(std::string_view text) {
-  Json message = json_or_null(text);
-  if (message.is_null()) message = json_or_null(standard_json(text));
-  return message;
-}
+Json read_mcp_message(std::string_view text) { return lax_json_or_null(text, kMaxPeerJsonDepth); }
 
 bool is_handshake_version(const Json& version) {
   return version == kLatestHandshakeMcp || version == "2025-06-18" || version == "2025-03-26" ||

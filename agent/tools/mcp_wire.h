@@ -17,9 +17,7 @@ bool is_handshake_version(const Json& version);
 Json initialize_parameters();
 void add_stateless_envelope(Json& parameters);
 
-// Null if it is no message. Takes what JavaScript's and Python's encoders write beyond the standard: half of a
-// surrogate pair, or a byte that is not UTF-8, becomes U+FFFD, and NaN or Infinity becomes null.
-Json read_mcp_message(std::string_view text);
+Json read_mcp_message(std::string_view text);  // null if it is not JSON
 
 bool is_response_to(const Json& message, const Json& request);
 bool is_server_request(const Json& message);
