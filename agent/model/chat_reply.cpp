@@ -35,6 +35,15 @@ std::string message_text(const Json& message) {
 
 Json json_or_null(std::string_view text) { return lax_json_or_null(text, kMaxJsonDepth); }
 
+// Whether a piece begins other arguments than the whole ones that a call has. A mere repetition is no second call.
+bool opens_another_call(const Json& function, const ToolCall& call) {
+  const Json& given = field(function, "arguments");
+  const std::string arguments = given.is_structured() ? dump_json(given) : text_field(function, "arguments");
+  const bool repeated = text_field(function, "name") == call.name &&
+                        (!arguments.starts_with('{') || call.arguments.starts_with(arguments));
+  return !repeated && json_or_null(call.arguments).is_object();
+}
+
 // One short line that is safe on a terminal.
 std::string excerpt(std::string_view text) {
   std::size_t length = std::min<std::size_t>(text.size(), 400);
@@ -118,8 +127,8 @@ std::string ReplyAssembler::add_choice(const Json& choice) {
   return text;
 }
 
-// Pieces of one call share an index. Some servers give none, or give every call index 0: a name under a new id then
-// starts the next call.
+// Pieces of one call share an index. Some servers give none, or give every call index 0: a name under a new id, or
+// after whole arguments, then starts the next call.
 ToolCall& ReplyAssembler::call_for(const Json& piece, bool whole) {
   const Json& number = field(piece, "index");
   const auto index = number.is_number_integer() ? std::optional(number.get<std::int64_t>()) : std::nullopt;
@@ -128,8 +137,8 @@ ToolCall& ReplyAssembler::call_for(const Json& piece, bool whole) {
   for (std::size_t at = reply_.calls.size(); !whole && at-- > 0;) {
     if (index && call_indices_[at] != index) continue;
     ToolCall& call = reply_.calls[at];
-    const bool another = id.empty() ? !index : id != call.id;
-    if (named && another && !call.name.empty()) break;
+    if (!named || call.name.empty()) return call;
+    if (id.empty() ? !index || opens_another_call(field(piece, "function"), call) : id != call.id) break;
     return call;
   }
   if (reply_.calls.size() == kMaxCallsInReply)

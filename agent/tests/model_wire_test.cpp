@@ -68,6 +68,9 @@ TEST(ChatReply, ReadsEachServersWayOfStreamingCalls) {
        R"({"index":0,"function":{"arguments":"{\"x\":1}"}})"},
       {R"({"index":0,"id":"1","function":{"name":"a","arguments":"{\"x\":1}"}})",
        R"({"index":0,"id":"2","function":{"name":"b","arguments":"{}"}})"},
+      {R"({"index":0,"function":{"name":"a","arguments":"{\"x\":1}"}})",
+       R"({"index":0,"function":{"name":"a","arguments":""}})",
+       R"({"index":0,"function":{"name":"b","arguments":"{}"}})"},
       {R"({"function":{"name":"a","arguments":"{\"x\""}})", R"({"function":{"arguments":":1}"}})",
        R"({"function":{"name":"b","arguments":null}})"},
       {R"({"index":0,"id":"1","function":{"name":"a","arguments":"{\"x\""}})",
@@ -79,6 +82,13 @@ TEST(ChatReply, ReadsEachServersWayOfStreamingCalls) {
     for (std::string& pieces : way) pieces = call_chunk(pieces);
     EXPECT_EQ(listed_calls(assemble(way)), R"(a{"x":1};b{};)") << way.front();
   }
+}
+
+TEST(ChatReply, TellsTwoCallsOfOneToolApartByTheirArgumentsAlone) {
+  const std::string first = call_chunk(R"({"index":0,"function":{"name":"a","arguments":"{\"x\":1}"}})");
+  const std::string second = call_chunk(R"({"index":0,"function":{"name":"a","arguments":"{\"x\":2}"}})");
+  EXPECT_EQ(listed_calls(assemble({first, second})), R"(a{"x":1};a{"x":2};)");
+  EXPECT_EQ(assemble({first, first}).calls.size(), 1);
 }
 
 TEST(ChatReply, ReadsTextThatWasCutInsideASurrogatePair) {
