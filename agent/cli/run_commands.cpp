@@ -165,7 +165,12 @@ void add_run(CLI::App& program) {
   run.callback([options] {
     if (options->first.empty()) throw CLI::ValidationError("give a task");
     if (options->second) {
-      if (!options->place.config_file.empty()) throw CLI::ValidationError("put the task in quotes, as one argument");
+      std::error_code unreadable;
+      const bool is_word = options->first.find_first_of("./") == std::string::npos &&
+                           !std::filesystem::exists(options->first, unreadable);
+      if (is_word || !options->place.config_file.empty()) {
+        throw CLI::ValidationError("put the task in quotes, as one argument");
+      }
       options->place.config_file = options->first;
     } else if (options->first.ends_with(".toml") && options->first.find(' ') == std::string::npos) {
       throw CLI::ValidationError("give a task after " + options->first);

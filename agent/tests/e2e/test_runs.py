@@ -94,6 +94,8 @@ def test_ls_log_and_status_describe_runs(agent, model, configure):
     [
         (["run", "a task"], 2, "--model-url"),
         (["run", "agent.toml"], 2, "give a task"),
+        (["run", "--config", "agent.toml", "count", "parts"], 2, "in quotes"),
+        (["run", "count", "parts"], 2, "in quotes"),
         (["run", "absent.toml", "a task"], 1, "absent.toml"),
         (["run", "agent.toml", " "], 1, "the task is empty"),
         (["run", "agent.toml", "a task", "--model-url", "localhost:80"], 1, "model.url"),
