@@ -42,6 +42,7 @@ def test_a_server_behind_a_launcher_dies_with_the_agent(agent, model, tmp_path):
     eventually((tmp_path / "pid").exists)
     with os.fdopen(os.pidfd_open(int((tmp_path / "pid").read_text()))) as server:
         process.kill()
+        process.wait()
         assert select.select([server], [], [], 20)[0], "it could still act, after its call had been settled"
     process.communicate()
 
