@@ -52,7 +52,7 @@ def test_saving_replaces_nothing_unasked_and_a_failed_save_keeps_the_old_file(tm
     [
         (None, {}, "not a Tercet checkpoint"),
         ("2", {}, "version 2.*upgrade"),
-        ("1", {"experts": 8}, r"lacks \(experts\)"),
+        ("1", {"towers": 8}, r"lacks \(towers\)"),
         ("1", {"width": 12}, "size mismatch"),
         ("1", {"width": "wide"}, "width must be"),
         ("1", {"layers": 10**9}, "too few"),
