@@ -31,8 +31,10 @@ def output(sandbox, command, **options):
 
 
 def is_alive(pid):
+    """A killed process's first thread is a zombie before the others have gone, and its parent hears only then."""
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+        is_zombie = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
+        return not is_zombie or len(list(Path(f"/proc/{pid}/task").iterdir())) > 1
     except OSError:
         return False
 
