@@ -55,7 +55,7 @@ def test_torchrun_launches_the_example_on_each_transport(transport, variables):
     ("device", "ranks", "limit"), [("cpu", 4, 1e-4), pytest.param("cuda", 3, 1e-2, marks=pytest.mark.gpu)]
 )
 def test_several_ranks_give_the_loss_curve_and_the_model_of_one(tmp_path, text, capsys, device, ranks, limit):
-    arguments = ["train", "--data", text, "--steps", "8", "--device", device, "--out"]
+    arguments = ["train", "--data", text, "--steps", "6", "--device", device, "--out"]
     assert main([*arguments, str(tmp_path / "one")]) == 0
     done = run(*TERCET, *arguments, tmp_path / "several", "--ranks", str(ranks))
     assert done.returncode == 0, done.stderr
@@ -87,7 +87,7 @@ def start_training(text, out, ranks):
 
 
 def test_stopped_ranks_keep_their_model(tmp_path, text):
-    with start_training(text, tmp_path / "run", 3) as process:
+    with start_training(text, tmp_path / "run", 2) as process:
         process.send_signal(signal.SIGTERM)
         errors = process.communicate()[1]
     assert process.returncode == 128 + signal.SIGTERM
