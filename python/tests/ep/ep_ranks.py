@@ -18,7 +18,7 @@ PATIENCE_S = 240  # a test that takes longer has hung
 DIED = "died"
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch.distributed", "tercet.ep", "pytest"])
+_CONTEXT.set_forkserver_preload(["torch", "torch.distributed", "tercet.ep", "pytest", "sympy"])
 
 
 class Backend(NamedTuple):
