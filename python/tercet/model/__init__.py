@@ -1,8 +1,22 @@
-"""A hybrid language model in the style of Kimi K3: three KDA layers to each gated MLA layer."""
+"""Kimi K3's architecture, from one configuration. See docs/model.md."""
 
+from tercet.model.cache import Cache
 from tercet.model.checkpoint import load, save
-from tercet.model.config import Config
-from tercet.model.generation import generate
-from tercet.model.language_model import Cache, LanguageModel
+from tercet.model.config import Config, VisionConfig
+from tercet.model.generation import generate, generate_batch
+from tercet.model.language_model import LanguageModel
+from tercet.model.presets import PRESETS, count_parameters, preset
 
-__all__ = ["Cache", "Config", "LanguageModel", "generate", "load", "save"]
+__all__ = [
+    "PRESETS",
+    "Cache",
+    "Config",
+    "LanguageModel",
+    "VisionConfig",
+    "count_parameters",
+    "generate",
+    "generate_batch",
+    "load",
+    "preset",
+    "save",
+]

@@ -10,12 +10,18 @@ import safetensors
 import safetensors.torch
 import torch
 
-from tercet.ep import MoE
-from tercet.model.config import Config
+from tercet.model.config import Config, VisionConfig
 from tercet.model.language_model import LanguageModel
 
 FILE_NAME = "model.safetensors"
 VERSION = 1
+
+# The fields of the first release. A later one is written only if it is in use, so that release reads what it can run.
+_FIRST_FIELDS = frozenset(
+    {"vocab_size", "width", "layers", "norm_epsilon", "feed_forward_width", "experts", "experts_per_token"}
+    | {"expert_width", "kda_heads", "kda_head_size", "convolution_width", "gate_lower_bound"}
+    | {"mla_every", "mla_heads", "mla_head_size", "mla_latent_width"}
+)
 
 
 def save(model: LanguageModel, directory: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
@@ -23,15 +29,12 @@ def save(model: LanguageModel, directory: str | os.PathLike[str], *, overwrite: 
     path = Path(directory) / FILE_NAME
     if path.exists() and not overwrite:
         raise FileExistsError(f"{path} exists; pass overwrite=True to replace it")
-    if any(isinstance(m, MoE) and len(m.own_experts) < model.config.experts for m in model.modules()):
-        raise ValueError("this rank holds only some of the model's experts, so it cannot save the model")
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
-    _check_finite(tensors)  # such a file would not load, and might replace one that does
+    tensors = whole_state(model)
     path.parent.mkdir(parents=True, exist_ok=True)
     metadata = {
         "format": "pt",  # the key and value that Hugging Face's tools look for
         "tercet.version": str(VERSION),
-        "tercet.config": json.dumps(dataclasses.asdict(model.config)),
+        "tercet.config": _write_config(model.config),
     }
     partial = path.with_name(f".{FILE_NAME}.{uuid.uuid4().hex}")
     try:
@@ -55,7 +58,7 @@ def load(path: str | os.PathLike[str]) -> LanguageModel:
             config = _read_config(reader.metadata() or {})
             tensors = {name: reader.get_tensor(name) for name in reader.keys()}  # noqa: SIM118 (not a dict)
         tensors = {name: x.float() if x.is_floating_point() else x for name, x in tensors.items()}
-        _check_finite(tensors)
+        check_finite(tensors)
         if config.layers > len(tensors):
             raise ValueError(f"its {len(tensors)} tensors are too few for {config.layers} layers")
         with torch.device("meta"):
@@ -66,10 +69,24 @@ def load(path: str | os.PathLike[str]) -> LanguageModel:
     return model
 
 
-def _check_finite(tensors: dict[str, torch.Tensor]) -> None:
+def whole_state(model: LanguageModel) -> dict[str, torch.Tensor]:
+    """The model's tensors on the CPU, if they are fit to be stored."""
+    if any(len(layer.own_experts) < model.config.experts for layer in model._routed_experts()):
+        raise ValueError("this rank holds only some of the model's experts, so it cannot save the model")
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
+    check_finite(tensors)  # such a file would not load, and might replace one that does
+    return tensors
+
+
+def check_finite(tensors: dict[str, torch.Tensor]) -> None:
     for name, tensor in tensors.items():
         if not tensor.float().isfinite().all():
             raise ValueError(f"the weight {name} holds NaN or infinity")
+
+
+def _write_config(config: Config) -> str:
+    fields, defaults = dataclasses.asdict(config), dataclasses.asdict(Config())
+    return json.dumps({name: x for name, x in fields.items() if name in _FIRST_FIELDS or x != defaults[name]})
 
 
 def _read_config(metadata: dict[str, str]) -> Config:
@@ -79,7 +96,11 @@ def _read_config(metadata: dict[str, str]) -> Config:
     if version != str(VERSION):
         raise ValueError(f"its format is version {version}, and this release reads version {VERSION}; upgrade Tercet")
     fields = json.loads(metadata["tercet.config"])
-    if unknown := set(fields) - {field.name for field in dataclasses.fields(Config)}:
+    unknown = set(fields) - {field.name for field in dataclasses.fields(Config)}
+    if isinstance(fields, dict) and isinstance(fields.get("vision"), dict):
+        known = {field.name for field in dataclasses.fields(VisionConfig)}
+        unknown |= {f"vision.{name}" for name in set(fields["vision"]) - known}
+    if unknown:
         raise ValueError(
             f"its model has settings that this release lacks ({', '.join(sorted(unknown))}); upgrade Tercet"
         )
