@@ -1,0 +1,78 @@
+"""A model behind OpenAI's chat completions API as a policy."""
+
+import os
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import httpx
+
+from tercet.rl._episode import TOOL, Episode, Reply
+
+_TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": TOOL,
+            "description": "Runs a shell command in the task's folder, and returns its output.",
+            "parameters": {"type": "object", "properties": {"command": {"type": "string"}}, "required": ["command"]},
+        },
+    }
+]
+_WAITS_S = (0.2, 2, 10, 30)
+_PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
+_CONTEXT_IS_FULL = ("context_length_exceeded", "exceed_context_size", "maximum context length")
+
+
+class OpenAIPolicy:
+    def __init__(
+        self, base_url: str, model: str, *, api_key: str | None = None, parallel: int = 16, **parameters: Any
+    ) -> None:
+        """`parameters` go into each request, as `temperature=1` or `logprobs=True` do."""
+        if not base_url.startswith(("http://", "https://")):
+            raise ValueError(f"base_url must look like http://localhost:8000/v1, not {base_url!r}")
+        self._url = f"{base_url.rstrip('/')}/chat/completions"
+        key = api_key or os.environ.get("OPENAI_API_KEY")
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._request = {"model": model, "tools": _TOOLS, **parameters}
+        self._parallel = parallel
+
+    def act(self, episodes: Sequence[Episode]) -> list[Reply]:
+        with httpx.Client(headers=self._headers, timeout=600) as http, ThreadPoolExecutor(self._parallel) as threads:
+            return list(threads.map(lambda episode: self._ask(http, episode), episodes))
+
+    def _ask(self, http: httpx.Client, episode: Episode) -> Reply:
+        for wait in (*_WAITS_S, None):
+            try:
+                response = http.post(self._url, json=self._request | {"messages": episode.messages})
+            except httpx.HTTPError as error:
+                problem = str(error) or type(error).__name__
+            else:
+                if response.is_success:
+                    return self._read(response)
+                if any(sign in response.text for sign in _CONTEXT_IS_FULL):
+                    full = {"role": "assistant", "content": "[the model's context is full]"}
+                    return Reply(full, episode.token_ids, [], [])
+                problem = f"{response.status_code} {response.text[:500]}"
+                if response.status_code not in _PASSING_STATUSES:
+                    break
+            time.sleep(wait or 0)
+        raise OSError(f"the model server at {self._url} failed: {problem}")
+
+    def _read(self, response: httpx.Response) -> Reply:
+        try:
+            answer = response.json()
+            choice = answer["choices"][0]
+            message = {name: value for name, value in choice["message"].items() if value is not None and value != []}
+            scored = (choice.get("logprobs") or {}).get("content") or None
+            logprobs = scored and [entry["logprob"] for entry in scored]
+            # vLLM gives ids under `return_token_ids`, and llama.cpp beside each log-probability.
+            ids = choice.get("token_ids") or (
+                [entry["id"] for entry in scored] if scored and "id" in scored[0] else None
+            )
+            if ids and logprobs and len(ids) != len(logprobs):
+                logprobs = None
+            return Reply({"content": ""} | message, answer.get("prompt_token_ids"), ids, logprobs)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise OSError(f"{self._url} did not answer with a chat completion: {response.text[:200]}") from None

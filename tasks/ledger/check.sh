@@ -1,0 +1,3 @@
+export LEDGER_REPOSITORY="$PWD"
+cd "$TERCET_TESTS"
+python -m pytest --quiet --assert=plain --tb=no

@@ -1,0 +1,1 @@
+"""Adds up payments by account."""

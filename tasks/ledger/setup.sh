@@ -1,0 +1,1 @@
+python -c 'import pytest' 2>/dev/null || pip install --quiet pytest
