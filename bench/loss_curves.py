@@ -7,6 +7,7 @@ if the curves do not match.
 import argparse
 import statistics
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -15,22 +16,27 @@ import torch
 from tercet.kda import reference
 from tercet.machine import device_name
 from tercet.model.delta_attention import DeltaAttention
-from tercet.train import loop
-from tercet.train.corpus import Corpus
+from tercet.train.corpus import Corpus, write_corpus
 from tercet.train.documents import standard_library_documents
+from tercet.train.loop import Trainer
 from tercet.train.placement import place
 from tercet.train.plot import plot_losses
+from tercet.train.pretraining import CONTEXT
+from tercet.train.ranks import Ranks
+from tercet.train.settings import DEFAULT_MODEL, Settings
+from tercet.train.tokenizer import ByteTokenizer, Control
 
 MATCHING_MEAN_DIFFERENCE = 0.01  # relative to the reference's loss at the same step
 
 
 def curve(corpus: Corpus, device: torch.device, steps: int, seed: int, use_reference: bool) -> list[float]:
-    model = loop.new_model(seed, device)
-    for layer in model.modules():
+    end_of_text = ByteTokenizer().control(Control.END_OF_TEXT)
+    trainer = Trainer(DEFAULT_MODEL, corpus, end_of_text, Settings(steps=steps, seed=seed), device, Ranks())
+    for layer in trainer.model.modules():
         if use_reference and isinstance(layer, DeltaAttention):
             layer.chunk_kernel = reference.chunked_kda
     start = time.perf_counter()
-    losses = [step.loss for step in loop.train(model, corpus, steps, seed)]
+    losses = [trainer.step().loss for _ in range(steps)]
     print(
         f"{'reference' if use_reference else 'ours':<10} first loss {losses[0]:.5f}, "
         f"mean of the last 20 {statistics.mean(losses[-20:]):.5f} nats, {time.perf_counter() - start:.1f} s",
@@ -51,9 +57,11 @@ def main() -> int:
     arguments.plot.parent.mkdir(parents=True, exist_ok=True)
     device = place(arguments.device)
     print(f"{device_name(device)}; PyTorch {torch.__version__}; {arguments.steps} steps, seed {arguments.seed}")
-    corpus = Corpus.from_documents(standard_library_documents())
-    ours = curve(corpus, device, arguments.steps, arguments.seed, use_reference=False)
-    expected = curve(corpus, device, arguments.steps, arguments.seed, use_reference=True)
+    with tempfile.TemporaryDirectory() as folder:
+        write_corpus(Path(folder), standard_library_documents(), lambda _: ByteTokenizer())
+        corpus = Corpus(Path(folder), CONTEXT)
+        ours = curve(corpus, device, arguments.steps, arguments.seed, use_reference=False)
+        expected = curve(corpus, device, arguments.steps, arguments.seed, use_reference=True)
 
     differences = [abs(a - b) / b for a, b in zip(ours, expected, strict=True)]
     mean = statistics.mean(differences)

@@ -10,9 +10,8 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from tercet import __version__, bench, native
-
-DEFAULT_STEPS = 500
+from tercet import __version__, _rl_arguments, bench, native
+from tercet.bench import model_arguments
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -41,23 +40,20 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _train(arguments: argparse.Namespace) -> int:
     from tercet.train import command
 
-    return command.run(
-        arguments.data,
-        arguments.steps,
-        arguments.out,
-        arguments.seed,
-        arguments.device,
-        arguments.ranks,
-        arguments.argv,
-    )
+    return command.run("train", arguments)
+
+
+def _finetune(arguments: argparse.Namespace) -> int:
+    from tercet.train import command
+
+    return command.run("finetune", arguments)
 
 
 def _generate(arguments: argparse.Namespace) -> int:
     from tercet.train import sampling
 
-    sampling.run(
-        arguments.dir, arguments.prompt, arguments.max_tokens, arguments.temperature, arguments.seed, arguments.device
-    )
+    how = sampling.Sampling(arguments.max_tokens, arguments.temperature, arguments.seed)
+    sampling.run(arguments.dir, arguments.prompt, how, arguments.device, arguments.chat, arguments.system)
     return 0
 
 
@@ -121,21 +117,38 @@ def _parser() -> argparse.ArgumentParser:
         help='a text file, a JSONL file with a "text" field, or a folder of them '
         "(default: the source of Python's standard library)",
     )
-    train.add_argument("--steps", type=positive, default=DEFAULT_STEPS, metavar="N", help="default: %(default)s")
-    train.add_argument("--out", type=_path, metavar="DIR", help="default: a new folder under runs/")
-    train.add_argument("--seed", type=seed, default=0, metavar="N", help="default: %(default)s")
     train.add_argument(
-        "--ranks", type=positive, metavar="N", help="share the batch and the experts among N processes; default: 1"
+        "--model", metavar="NAME", help="tiny, small, 1b, kimi-linear, k3, or a JSON file of a configuration's fields"
     )
+    tokens = train.add_mutually_exclusive_group()
+    tokens.add_argument(
+        "--vocab-size",
+        type=_number(int, 256, 2**22),
+        metavar="N",
+        help="train a BPE tokenizer of this size on the data; 256 is the bytes; default: the model's",
+    )
+    tokens.add_argument("--tokenizer", type=_path, metavar="FILE", help="use this tokenizer.json instead")
+    _add_training_flags(train, "windows of text", "tokens in a window; default: 128")
 
-    generate = _command(commands, "generate", "continue a prompt with a trained model", _generate)
-    generate.add_argument("dir", type=_path, metavar="DIR", help="the folder that `tercet train` wrote")
+    finetune = _command(commands, "finetune", "teach a trained model to chat and call tools", _finetune)
+    finetune.add_argument("base", nargs="?", type=_path, metavar="DIR", help="the folder of the model to start from")
+    finetune.add_argument(
+        "--data", type=_path, metavar="PATH", help='a JSONL file with OpenAI\'s "messages", or a folder of them'
+    )
+    _add_training_flags(finetune, "conversations", "the most tokens in a conversation; default: 8192")
+
+    generate = _command(commands, "generate", "continue or answer a prompt with a trained model", _generate)
+    generate.add_argument("dir", type=_path, metavar="DIR", help="the folder of a run")
     generate.add_argument("prompt", metavar="PROMPT")
     generate.add_argument("--max-tokens", type=positive, default=300, metavar="N", help="default: %(default)s")
     generate.add_argument(
         "--temperature", type=_number(float, 0, 100), default=0.7, metavar="T", help="0 is greedy; default: %(default)s"
     )
     generate.add_argument("--seed", type=seed, metavar="N", help="default: a new sample each time")
+    generate.add_argument(
+        "--chat", action=argparse.BooleanOptionalAction, help="answer the prompt; default: if the model is fine-tuned"
+    )
+    generate.add_argument("--system", metavar="TEXT", help="a system message before the prompt")
 
     benchmarks = commands.add_parser("bench", help="time a part beside its peers", allow_abbrev=False)
     parts = benchmarks.add_subparsers(required=True, metavar="PART")
@@ -195,15 +208,43 @@ def _parser() -> argparse.ArgumentParser:
     )
     agents.add_argument("--json", action="store_true", help="print the figures as JSON")
 
+    model_arguments.add_command(parts)
+    _rl_arguments.add_commands(commands, parts)
     commands.add_parser("sandbox", help="run and serve microVM sandboxes")
     commands.add_parser("agent", help="run agents that keep working off the cloud")
     _command(commands, "doctor", "say which path each part takes on this machine, and why", _doctor)
 
-    for command in (train, generate, kda, ep):
+    for command in (train, finetune, generate, kda, ep):
         command.add_argument(
             "--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: a GPU if the kernels run on it"
         )
     return parser
+
+
+def _add_training_flags(parser: argparse.ArgumentParser, examples: str, context: str) -> None:
+    """None has a default here, so that a resumed run can tell which were given."""
+    for flag, purpose in {
+        "--steps": "default: 500",
+        "--batch-size": f"{examples} in a step, over all ranks; default: 8",
+        "--context": context,
+        "--micro-batch-size": f"the most {examples} that a rank holds at once; default: all of its share",
+        "--ranks": "share the batch and the experts among N processes; default: 1",
+        "--expert-ranks": "share each copy of the experts among N of the ranks; default: all",
+        "--save-every": "steps between checkpoints; default: about a minute's",
+    }.items():
+        parser.add_argument(flag, type=_number(int, 1, 2**31 - 1), metavar="N", help=purpose)
+    parser.add_argument("--seed", type=_number(int, 0, 2**63 - 1), metavar="N", help="default: 0")
+    parser.add_argument(
+        "--learning-rate", type=_number(float, 1e-12, 1), metavar="RATE", help="at its peak; default: by the width"
+    )
+    parser.add_argument("--precision", choices=("auto", "bf16", "fp32"), help="default: bf16 on a GPU, fp32 on the CPU")
+    parser.add_argument(
+        "--recompute", action=argparse.BooleanOptionalAction, help="save memory by running each layer twice"
+    )
+    parser.add_argument("--out", type=_path, metavar="DIR", help="default: a new folder under runs/")
+    parser.add_argument(
+        "--resume", action="store_true", help="continue the run in --out (default: runs/latest), if it holds one"
+    )
 
 
 def _command(
@@ -219,7 +260,7 @@ def _command(
     return parser
 
 
-def _number(kind: type[int] | type[float], least: int, most: int) -> Callable[[str], float]:
+def _number(kind: type[int] | type[float], least: float, most: float) -> Callable[[str], float]:
     def parse(text: str) -> float:
         try:
             value = kind(text)

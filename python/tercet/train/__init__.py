@@ -1,1 +1,1 @@
-"""What `tercet train` and `tercet generate` are made of. The commands are public; these modules are not."""
+"""What `tercet train`, `finetune` and `generate` are made of. The commands are public; these modules are not."""

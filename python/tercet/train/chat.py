@@ -46,7 +46,7 @@ def parse_reply(tokenizer: Tokenizer, tokens: Sequence[int]) -> dict[str, Any]:
     if fields[-1] == (Control.END, ""):
         fields.pop()
     message: dict[str, Any] = {"role": "assistant", "content": _take(fields, Control.ASSISTANT)}
-    if fields and fields[0][0] == Control.THINK and not message["content"]:
+    if _next(fields) == Control.THINK and not message["content"]:
         message["reasoning_content"] = _take(fields, Control.THINK)
         message["content"] = _take(fields, Control.ANSWER)
     while fields:
@@ -82,8 +82,12 @@ def _fields(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[_Field]:
     return [(control, tokenizer.decode(text)) for control, text in runs]
 
 
+def _next(fields: list[_Field]) -> Control | None:
+    return fields[0][0] if fields else None
+
+
 def _take(fields: list[_Field], expected: Control) -> str:
-    if not fields or fields[0][0] != expected:
+    if _next(fields) != expected:
         found = fields[0][0].spelling if fields else "nothing"
         raise MalformedReplyError(f"the reply has {found} where {expected.spelling} belongs")
     return fields.pop(0)[1]
@@ -93,9 +97,9 @@ def _take_call(fields: list[_Field]) -> dict[str, str]:
     if not (name := _take(fields, Control.CALL)):
         raise MalformedReplyError("the reply calls a tool without a name")
     arguments: dict[str, Any] = {}
-    while fields and fields[0][0] == Control.KEY:
+    while _next(fields) == Control.KEY:
         key = _take(fields, Control.KEY)
-        if fields and fields[0][0] == Control.JSON:
+        if _next(fields) == Control.JSON:
             try:
                 arguments[key] = json.loads(_take(fields, Control.JSON))
             except (ValueError, RecursionError) as error:

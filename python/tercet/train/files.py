@@ -1,12 +1,16 @@
-"""Files that are whole or absent, JSON files that carry a version, and the encoding that a file declares."""
+"""Files that survive a crash, JSON files that carry a version, and the encoding that a file declares."""
 
 import codecs
+import contextlib
 import json
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _BYTE_ORDER_MARKS = {
@@ -21,13 +25,34 @@ def encoding_of(start: bytes) -> str:
     return next((name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), "utf-8-sig")
 
 
+@contextlib.contextmanager
+def synced(path: Path) -> Iterator[IO[bytes]]:
+    with path.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def mapped_array(path: Path, dtype: str, length: int) -> NDArray[Any]:
+    """Its pages are read when they are used."""
+    if (size := path.stat().st_size) != (expected := length * np.dtype(dtype).itemsize):
+        raise ValueError(f"{path} is damaged: it has {size:,} bytes, not {expected:,}")
+    return np.asarray(np.memmap(path, dtype, "r")) if length else np.empty(0, dtype)
+
+
 def write_whole(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        with partial.open("x", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
+        with synced(partial) as file:
+            file.write(text.encode())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -1,84 +1,143 @@
-"""The optimisation, and the held-out loss. Nothing here reads or writes a file."""
+"""The optimisation, and the held-out loss. Nothing here writes a file."""
 
 import dataclasses
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Sequence
 
+import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from tercet.ep import MoE
 from tercet.model import Config, LanguageModel
-from tercet.train.corpus import Corpus
+from tercet.train.batches import IGNORED, Batch, Example, Examples, batch_of, share
 from tercet.train.placement import precision
 from tercet.train.ranks import Ranks
+from tercet.train.settings import Settings, usual_learning_rate
 
-MODEL = Config(feed_forward_width=128, experts=8, experts_per_token=2, expert_width=64)
-BATCH = 8
-CONTEXT = 128
-PEAK_LEARNING_RATE = 4e-3
-HELD_OUT_WINDOWS = 512
-
-_ALONE = Ranks()
+_MOST_LOGITS = 1 << 28  # held at once
+_NOTHING = Example(np.zeros(2, np.int64), np.zeros(2, np.bool_))  # a rank must call the experts when the others do
 
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """One line of metrics.jsonl."""
-
     step: int
-    loss: float  # nats per token
+    loss: float  # nats per learned token
     tokens_per_s: float
+    learning_rate: float
+    gradient_norm: float
+    routed: Tensor  # the tokens that each expert got, [layers with experts, experts]
+    without_bias: Tensor  # where they would have gone without balancing
 
 
-def new_model(seed: int, device: torch.device, ranks: Ranks = _ALONE) -> LanguageModel:
-    """The weights are drawn on the CPU, so that a seed means the same on every device and number of ranks."""
-    torch.manual_seed(seed)
-    if ranks.size == 1:
-        return LanguageModel(MODEL).to(device)
-    most_tokens = math.ceil(BATCH / ranks.size) * CONTEXT
-    return LanguageModel(MODEL, expert_group=dist.group.WORLD, max_tokens=most_tokens).to(device)
+class Trainer:
+    """Every rank must call each method. A step's result does not depend on how its batch is shared out."""
 
+    def __init__(
+        self, config: Config, data: Examples, end_of_text: int, settings: Settings, device: torch.device, ranks: Ranks
+    ) -> None:
+        self.steps_done = 0
+        self._data, self._end_of_text, self._settings = data, end_of_text, settings
+        self._device, self._ranks = device, ranks
+        self._passes = passes_per_step(settings, ranks.size)
+        self._most_examples = math.ceil(settings.batch_size / (ranks.size * self._passes))
+        # The weights are drawn on the CPU, so that a seed means the same on every device and number of ranks.
+        torch.manual_seed(settings.seed)
+        most_tokens = None if ranks.expert_group is None else self._most_examples * data.longest
+        self.model = LanguageModel(config, expert_group=ranks.expert_group, max_tokens=most_tokens).to(device)
+        self.model.recompute = settings.recompute
+        self.optimizer = _new_optimizer(self.model)
 
-def train(model: LanguageModel, corpus: Corpus, steps: int, seed: int, ranks: Ranks = _ALONE) -> Iterator[Step]:
-    layers = [module for module in model.modules() if isinstance(module, torch.nn.Linear | MoE)]
-    matrices = [parameter for layer in layers for parameter in layer.parameters(recurse=False)]
-    others = [parameter for parameter in model.parameters() if all(parameter is not m for m in matrices)]
-    groups = [{"params": matrices, "weight_decay": 0.1}, {"params": others, "weight_decay": 0.0}]
-    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
-    generator = torch.Generator().manual_seed(seed)
-    for step in range(1, steps + 1):
-        start = time.perf_counter()
-        windows = corpus.training_windows(BATCH, CONTEXT, generator)
-        own = ranks.share_of(windows)
-        loss = _loss(model, own) * (len(own) / len(windows))
-        optimizer.zero_grad()
-        torch.autograd.backward(loss)
-        loss, norm = ranks.finish_gradients(model, loss)
+    def step(self) -> Step:
+        start, step = time.perf_counter(), self.steps_done + 1
+        batches = self._own_batches(step)
+        tokens, learned = self._ranks.sum(sum(sum(batch.lengths) for batch in batches), _learned_count(batches))
+        self.optimizer.zero_grad()
+        loss = torch.zeros((), device=self._device)
+        for batch in batches:
+            part = self._summed_loss(batch) / learned
+            torch.autograd.backward(part)
+            loss += part.detach()
+        loss, norm = self._ranks.finish_gradients(self.model, loss)
         if not norm.isfinite():
             raise FloatingPointError(f"the gradient is not finite at step {step} (the loss is {loss.item()})")
-        torch.nn.utils.clip_grads_with_norm_(model.parameters(), 1.0, norm, foreach=True)
-        for group in optimizer.param_groups:
-            group["lr"] = learning_rate(step, steps)
-        optimizer.step()
-        yield Step(step, loss.item(), windows[:, 1:].numel() / (time.perf_counter() - start))
+        torch.nn.utils.clip_grads_with_norm_(self.model.parameters(), 1.0, norm, foreach=True)
+        peak = self._settings.learning_rate or usual_learning_rate(self.model.config)
+        rate = peak * schedule(step, self._settings.steps)
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+        self.optimizer.step()
+        loads = [load.cpu() for load in self.model.balance_experts(self._ranks.world)]
+        self.steps_done = step
+        return Step(step, loss.item(), tokens / (time.perf_counter() - start), rate, norm.item(), *loads)
+
+    @torch.no_grad()
+    def held_out_loss(self) -> float | None:
+        """In nats per learned token."""
+        examples = self._data.held_out_examples()
+        parts = math.ceil(len(examples) / (self._most_examples * self._ranks.size)) * self._ranks.size
+        own = (share(len(examples), part, parts) for part in range(self._ranks.rank, parts, self._ranks.size))
+        batches = [batch_of([examples[i] for i in part] or [_NOTHING], self._end_of_text) for part in own]
+        total, count = self._ranks.sum(sum(self._summed_loss(b).item() for b in batches), _learned_count(batches))
+        return total / count if count else None
+
+    def _own_batches(self, step: int) -> list[Batch]:
+        size, seed, parts = self._settings.batch_size, self._settings.seed, self._ranks.size * self._passes
+        own = (share(size, part, parts) for part in range(self._ranks.rank, parts, self._ranks.size))
+        return [
+            batch_of([self._data.training_example((step - 1) * size + i, seed) for i in part], self._end_of_text)
+            for part in own
+        ]
+
+    def _features(self, batch: Batch) -> Tensor:
+        lengths = batch.lengths if len(set(batch.lengths)) > 1 else None
+        with precision(self._device, self._settings.precision):
+            return self.model.features(batch.inputs.to(self._device), lengths=lengths, documents=batch.documents)
+
+    def _summed_loss(self, batch: Batch) -> Tensor:
+        targets = batch.targets.flatten()
+        learned = (targets != IGNORED).nonzero()[:, 0]
+        features = self._features(batch).flatten(0, 1).index_select(0, learned.to(self._device))
+        targets, rows = targets[learned].to(self._device), _MOST_LOGITS // self.model.config.vocab_size
+        if len(targets) <= rows:
+            return self._cross_entropy(features, targets)
+        chunks = zip(features.split(rows), targets.split(rows), strict=True)
+        return torch.stack([checkpoint(self._cross_entropy, *chunk, use_reentrant=False) for chunk in chunks]).sum()
+
+    def _cross_entropy(self, features: Tensor, targets: Tensor) -> Tensor:
+        with precision(self._device, self._settings.precision):
+            logits = self.model.head(features)
+        return functional.cross_entropy(logits.float(), targets, reduction="sum")
 
 
-def learning_rate(step: int, steps: int) -> float:
+def passes_per_step(settings: Settings, ranks: int) -> int:
+    """How many forward and backward passes each rank makes. None of them may be empty."""
+    size = settings.batch_size
+    if ranks > size:
+        raise ValueError(f"a step has {size} examples to share out, so it cannot use {ranks} ranks; raise --batch-size")
+    passes = math.ceil(size / (ranks * (settings.micro_batch_size or size)))
+    if ranks * passes > size:
+        raise ValueError(f"with --micro-batch-size 1, --batch-size must be a multiple of the {ranks} ranks, not {size}")
+    return passes
+
+
+def schedule(step: int, steps: int) -> float:
     """Rises over the first 5% of the steps, holds, and falls towards zero over the last half."""
-    return PEAK_LEARNING_RATE * min(1.0, step / (0.05 * steps), (steps + 1 - step) / (0.5 * steps))
+    return min(1.0, step / (0.05 * steps), (steps + 1 - step) / (0.5 * steps))
 
 
-@torch.no_grad()
-def bits_per_byte(model: LanguageModel, windows: Tensor) -> float:
-    return sum(_loss(model, batch).item() * len(batch) for batch in windows.split(BATCH)) / len(windows) / math.log(2)
+def _new_optimizer(model: LanguageModel) -> torch.optim.AdamW:
+    layers = [module for module in model.modules() if isinstance(module, torch.nn.Linear | MoE)]
+    decayed = {id(p) for layer in layers for p in layer.parameters(recurse=False) if p.ndim > 1}
+    groups = [
+        {"params": [p for p in model.parameters() if id(p) in decayed], "weight_decay": 0.1},
+        {"params": [p for p in model.parameters() if id(p) not in decayed], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
 
 
-def _loss(model: LanguageModel, windows: Tensor) -> Tensor:
-    windows = windows.to(model.head.weight.device)
-    with precision(windows.device):
-        logits = model(windows[:, :-1])
-    return functional.cross_entropy(logits.flatten(0, 1).float(), windows[:, 1:].flatten())
+def _learned_count(batches: Sequence[Batch]) -> int:
+    return sum(int((batch.targets != IGNORED).sum()) for batch in batches)

@@ -50,7 +50,7 @@ def read_messages(messages: object) -> list[Message]:
 
 def read_tools(tools: object) -> list[dict[str, Any]]:
     """Each tool's name, description and parameters."""
-    functions = []
+    functions: list[dict[str, Any]] = []
     for number, tool in enumerate(_list_of(tools or [], "tools"), start=1):
         function = _function_of(tool, f"tool {number}")
         if isinstance(function.get("parameters"), str):

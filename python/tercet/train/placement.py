@@ -20,6 +20,25 @@ def place(choice: str) -> torch.device:
     return device
 
 
-def precision(device: torch.device) -> torch.autocast:
-    """bfloat16 on a GPU, over float32 weights; float32 on the CPU."""
-    return torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda")
+def uses_bfloat16(device: torch.device, choice: str = "auto") -> bool:
+    if device.type == "cuda" and choice == "fp32":
+        raise ValueError("the GPU's kernels do not take --precision fp32; use bf16, or --device cpu")
+    return device.type == "cuda" or choice == "bf16"
+
+
+def precision(device: torch.device, choice: str = "auto") -> torch.autocast:
+    """bfloat16 over float32 weights on a GPU, and on the CPU if it is chosen."""
+    return torch.autocast(device.type, torch.bfloat16, enabled=uses_bfloat16(device, choice))
+
+
+def check_fits(parameters: int, device: torch.device) -> None:
+    """Refuses a model whose weights, gradients and two moments alone are more than the device's memory."""
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    else:
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if (needed := 16 * parameters) > memory:
+        raise ValueError(
+            f"training {parameters:,} parameters on a rank takes {needed / 2**30:,.0f} GiB, and this device has "
+            f"{memory / 2**30:,.0f}; choose a smaller model, or share its experts among more ranks"
+        )

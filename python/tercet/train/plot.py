@@ -4,15 +4,17 @@ import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from matplotlib.figure import Figure
-
 
 def trailing_mean(values: Sequence[float], span: int) -> list[float]:
     return [sum(values[max(0, end - span) : end]) / min(end, span) for end in range(1, len(values) + 1)]
 
 
-def plot_losses(path: Path, title: str, curves: Mapping[str, Sequence[float]], levels: Mapping[str, float]) -> None:
-    """Draws `curves` (nats at each step) and horizontal `levels` (bits), all in bits per byte."""
+def plot_losses(
+    path: Path, title: str, curves: Mapping[str, Sequence[float]], levels: Mapping[str, float], unit: str = "byte"
+) -> None:
+    """Draws `curves` (nats at each step) and horizontal `levels` (bits), all in bits per `unit`."""
+    from matplotlib.figure import Figure  # late, since only one rank draws
+
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.subplots()
     for index, (label, losses) in enumerate(curves.items()):
@@ -24,7 +26,7 @@ def plot_losses(path: Path, title: str, curves: Mapping[str, Sequence[float]], l
         axes.plot(steps, trailing_mean(bits, span), "--" if index else "-", color=f"C{index}", label=label_with_span)
     for index, (label, level) in enumerate(levels.items(), start=len(curves)):
         axes.axhline(level, color=f"C{index}", linestyle="--", linewidth=1.2, label=f"{label}: {level:.2f}")
-    axes.set(title=title, xlabel="step", ylabel="bits per byte", xlim=(0, None), ylim=(0, None))
+    axes.set(title=title, xlabel="step", ylabel=f"bits per {unit}", xlim=(0, None), ylim=(0, None))
     axes.locator_params(axis="x", integer=True)
     axes.grid(alpha=0.3)
     axes.legend(loc="upper right")

@@ -1,18 +1,27 @@
 """The folder that a run writes: its files, its default name, and the link to the latest one."""
 
 import contextlib
+import fcntl
 import itertools
 import re
+import shutil
+import sys
 import time
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
 from tercet.model import checkpoint
+from tercet.train.tokenizer import TOKENIZER, VOCABULARY
 
 METRICS = "metrics.jsonl"
 PLOT = "loss.png"
 SUMMARY = "summary.json"
+TENSORBOARD = "tensorboard"
+STATE = "tercet-state"  # all that resuming needs
+PLAN = Path(STATE, "run.json")
 FILES = (checkpoint.FILE_NAME, METRICS, PLOT, SUMMARY)
+ENTRIES = frozenset({*FILES, TOKENIZER, VOCABULARY, TENSORBOARD, STATE})
 LATEST = Path("runs", "latest")
 
 _FIRST_METRICS = re.compile(rb'\{"step": 1, "loss": [^,]+, "tokens_per_s": ')
@@ -20,18 +29,46 @@ _FIRST_METRICS = re.compile(rb'\{"step": 1, "loss": [^,]+, "tokens_per_s": ')
 
 def holds_run(directory: Path) -> bool:
     """The file's name alone would not do: users' data may have it too."""
+    if (directory / PLAN).is_file():
+        return True
     if not (directory / METRICS).is_file():
         return False
     with (directory / METRICS).open("rb") as file:
         return _FIRST_METRICS.match(file.read(256)) is not None
 
 
-def check_unused(directory: Path) -> None:
+def check_unused(directory: Path, *, for_tokenizer: bool = False) -> None:
+    """A run that never reached a step has left nothing to lose."""
     if directory.exists() and not directory.is_dir():
         raise NotADirectoryError(f"--out {directory} is not a folder")
-    for name in FILES:
+    resume = "continue it with --resume, " * (directory / PLAN).exists()
+    for name in (*FILES, VOCABULARY, *[TOKENIZER] * for_tokenizer):
         if (directory / name).exists():
-            raise FileExistsError(f"{directory} holds an earlier run ({name}); choose another --out, or remove it")
+            raise FileExistsError(
+                f"{directory} holds an earlier run ({name}); {resume}choose another --out, or remove it"
+            )
+
+
+@contextlib.contextmanager
+def locked(directory: Path) -> Iterator[None]:
+    """The lock goes with its process, however that ends."""
+    (directory / STATE).mkdir(parents=True, exist_ok=True)
+    with (directory / STATE / "lock").open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise BlockingIOError(f"another process is training in {directory}") from None
+        except OSError as error:  # some cluster file systems have no locks
+            print(f"tercet: {directory} cannot be locked ({error.strerror}); start no other run in it", file=sys.stderr)
+        yield
+
+
+def discard(directory: Path, *, with_folder: bool) -> None:
+    """Of a run that could not begin."""
+    shutil.rmtree(directory / STATE, ignore_errors=True)
+    if with_folder:
+        with contextlib.suppress(OSError):
+            directory.rmdir()
 
 
 def make_default() -> Path:

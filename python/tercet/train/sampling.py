@@ -1,37 +1,72 @@
-"""Continues a prompt as text."""
+"""Continues a prompt, or answers it, as text."""
 
-import codecs
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from tercet.model import LanguageModel, generate, load
-from tercet.train.corpus import END_OF_TEXT
+from tercet.model import Config, LanguageModel, generate, load
+from tercet.train import chat
 from tercet.train.placement import place, precision
+from tercet.train.tokenizer import VOCABULARY, Control, Tokenizer, is_for_chat, load_tokenizer, utf8
 
-# A model can emit any byte, and a terminal would obey these.
+# A model can emit any character, and a terminal would obey these.
 _CONTROL_CHARACTERS = {code: "\ufffd" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
 
 
-def printable(tokens: Iterable[int]) -> Iterator[str]:
-    """The characters of byte tokens, as they are completed, up to the end of the document."""
-    pieces = (bytes([token]) for token in itertools.takewhile(lambda token: token != END_OF_TEXT, tokens))
-    return (text.translate(_CONTROL_CHARACTERS) for text in codecs.iterdecode(pieces, "utf-8", errors="replace"))
+class Sampling(NamedTuple):
+    max_tokens: int
+    temperature: float
+    seed: int | None
 
 
-def print_continuation(model: LanguageModel, prompt: str, max_bytes: int, temperature: float, seed: int | None) -> None:
-    encoded = prompt.encode(errors="surrogateescape")
-    tokens = generate(model, encoded or [END_OF_TEXT], max_tokens=max_bytes, temperature=temperature, seed=seed)
-    print(encoded.decode(errors="replace"), end="", flush=True)
+def printable(text: str) -> str:
+    return text.translate(_CONTROL_CHARACTERS)
+
+
+def print_tokens(model: LanguageModel, tokenizer: Tokenizer, prompt: Sequence[int], how: Sampling) -> None:
+    """What follows the prompt, up to the end of the document, or of the message if the prompt has begun one."""
+    stops = {tokenizer.control(Control.END_OF_TEXT)}
+    if prompt[-1] == tokenizer.control(Control.ASSISTANT):
+        stops.add(tokenizer.control(Control.END))
+    tokens = generate(model, prompt, max_tokens=how.max_tokens, temperature=how.temperature, seed=how.seed)
     with precision(model.head.weight.device):
-        for text in printable(tokens):
-            print(text, end="", flush=True)
+        for text in tokenizer.stream(itertools.takewhile(lambda token: token not in stops, tokens), after=prompt):
+            print(printable(text), end="", flush=True)
     print()
 
 
-def run(directory: Path, prompt: str, max_bytes: int, temperature: float, seed: int | None, device: str) -> None:
+def print_continuation(model: LanguageModel, tokenizer: Tokenizer, prompt: str, how: Sampling) -> None:
+    print(utf8(prompt).decode(), end="", flush=True)
+    print_tokens(model, tokenizer, tokenizer.encode(prompt) or [tokenizer.control(Control.END_OF_TEXT)], how)
+
+
+def tokenizer_of(checkpoint: Path, config: Config) -> Tokenizer:
+    folder = _folder_of(checkpoint)
+    tokenizer = load_tokenizer(folder)
+    if tokenizer.vocab_size != config.vocab_size:
+        has_one = (folder / VOCABULARY).exists()
+        other = f"the {tokenizer.vocab_size} of its tokenizer" if has_one else f"the 256 bytes, and no {VOCABULARY}"
+        raise ValueError(f"the model in {checkpoint} has {config.vocab_size} tokens, not {other}")
+    return tokenizer
+
+
+def run(checkpoint: Path, prompt: str, how: Sampling, device: str, as_chat: bool | None, system: str | None) -> None:
     """`tercet generate`."""
-    model = load(directory)
-    if model.config.vocab_size != 256:
-        raise ValueError(f"the model in {directory} has {model.config.vocab_size} tokens, not the 256 bytes")
-    print_continuation(model.to(place(device)), prompt, max_bytes, temperature, seed)
+    model = load(checkpoint)
+    tokenizer = tokenizer_of(checkpoint, model.config)
+    if as_chat is None:
+        as_chat = system is not None or is_for_chat(_folder_of(checkpoint))
+    if system is not None and not as_chat:
+        raise ValueError("--system is a chat's first message, so it cannot go with --no-chat")
+    model.to(place(device))
+    if as_chat:
+        texts = {"system": system, "user": prompt}
+        messages = [{"role": role, "content": text} for role, text in texts.items() if text is not None]
+        print_tokens(model, tokenizer, chat.prompt(tokenizer, messages), how)
+    else:
+        print_continuation(model, tokenizer, prompt, how)
+
+
+def _folder_of(checkpoint: Path) -> Path:
+    return checkpoint if checkpoint.is_dir() else checkpoint.parent

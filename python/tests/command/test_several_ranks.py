@@ -52,7 +52,7 @@ def test_torchrun_launches_the_example_on_each_transport(transport, variables):
 
 
 @pytest.mark.parametrize(
-    ("device", "ranks", "limit"), [("cpu", 4, 1e-4), pytest.param("cuda", 3, 1e-2, marks=pytest.mark.gpu)]
+    ("device", "ranks", "limit"), [("cpu", 3, 1e-4), pytest.param("cuda", 3, 1e-2, marks=pytest.mark.gpu)]
 )
 def test_several_ranks_give_the_loss_curve_and_the_model_of_one(tmp_path, text, capsys, device, ranks, limit):
     arguments = ["train", "--data", text, "--steps", "6", "--device", device, "--out"]

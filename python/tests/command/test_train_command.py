@@ -14,8 +14,10 @@ import torch
 
 from tercet import machine
 from tercet.cli import main
-from tercet.model import load, save
-from tercet.train import job, loop
+from tercet.model import LanguageModel, load, save
+from tercet.train import corpus, job, pretraining
+from tercet.train.loop import Trainer
+from tercet.train.settings import DEFAULT_MODEL
 
 SENTENCE = "the quick brown fox jumps over the lazy dog. "
 
@@ -29,8 +31,13 @@ def text(tmp_path):
 
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
-    monkeypatch.setattr(loop, "BATCH", 4)
-    monkeypatch.setattr(loop, "CONTEXT", 48)
+    monkeypatch.setattr(pretraining, "CONTEXT", 32)
+    monkeypatch.setattr(corpus, "HELD_OUT_TOKENS", 1024)
+
+
+def new_model():
+    torch.manual_seed(0)
+    return LanguageModel(DEFAULT_MODEL)
 
 
 @contextlib.contextmanager
@@ -72,7 +79,6 @@ def test_train_learns_the_text_and_generate_recites_it(tmp_path, text, capsys, d
 
 def test_default_runs_read_the_standard_library_and_get_a_folder_each(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(loop, "HELD_OUT_WINDOWS", 4)
     assert main(["train", "--steps", "2", "--device", "cpu"]) == 0
     first = Path("runs/latest").resolve()
     assert main(["train", "--steps", "2", "--device", "cpu"]) == 0
@@ -92,7 +98,7 @@ def test_an_earlier_run_is_left_alone(tmp_path, text, capsys, name):
 
 @pytest.mark.parametrize(("prompt", "start"), [("café", b"caf?"), ("bad \udce9", b"bad ?"), ("", b"")])
 def test_any_prompt_prints_in_an_ascii_locale(tmp_path, monkeypatch, prompt, start):
-    save(loop.new_model(0, torch.device("cpu")), tmp_path)
+    save(new_model(), tmp_path)
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
     assert main(["generate", str(tmp_path), prompt, "--max-tokens", "20", "--seed", "0"]) == 0
     assert sys.stdout.buffer.getvalue().startswith(start)
@@ -117,7 +123,7 @@ def test_a_stopped_run_keeps_its_model(tmp_path, text, number):
         errors = process.communicate()[1]
     assert process.returncode == 128 + number
     assert f"stopped after step {len(metrics_of(tmp_path / 'run'))};" in errors
-    assert not torch.equal(load(tmp_path / "run").head.weight, loop.new_model(0, torch.device("cpu")).head.weight)
+    assert not torch.equal(load(tmp_path / "run").head.weight, new_model().head.weight)
 
 
 def test_a_run_whose_terminal_closes_keeps_its_model(tmp_path, text):
@@ -145,8 +151,8 @@ def test_a_run_under_nohup_ignores_a_hang_up():
 def test_latest_moves_only_to_a_run_with_a_checkpoint(tmp_path, text, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert main(["train", "--data", text, "--steps", "1"]) == 0
-    first, loss = Path("runs/latest").resolve(), loop._loss
-    monkeypatch.setattr(loop, "_loss", lambda *args: loss(*args) * math.nan)
+    first, loss = Path("runs/latest").resolve(), Trainer._summed_loss
+    monkeypatch.setattr(Trainer, "_summed_loss", lambda *args: loss(*args) * math.nan)
     assert main(["train", "--data", text, "--steps", "1"]) == 1
     assert Path("runs/latest").resolve() == first
 
@@ -164,8 +170,8 @@ def test_earlier_runs_inside_the_data_are_not_trained_on(tmp_path, monkeypatch, 
 
 
 def test_a_diverged_run_stops_with_the_last_finite_model(tmp_path, text, monkeypatch, capsys):
-    loss, factors = loop._loss, iter([1, 1, math.nan])
-    monkeypatch.setattr(loop, "_loss", lambda *args: loss(*args) * next(factors))
+    loss, factors = Trainer._summed_loss, iter([1, 1, math.nan])
+    monkeypatch.setattr(Trainer, "_summed_loss", lambda *args: loss(*args) * next(factors))
     assert main(["train", "--data", text, "--out", str(tmp_path / "run")]) == 1
     assert "not finite at step 3" in capsys.readouterr().err
     assert len(metrics_of(tmp_path / "run")) == 2

@@ -1,10 +1,11 @@
 import json
 import os
 import random
+from pathlib import Path
 
 import pytest
 
-from tercet.train import documents
+from tercet.train import documents, text_files
 
 TEXTS = ["Grüße, 世界\nsecond line\n", "one\u2028line 🙂"]
 JSONL = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
@@ -12,7 +13,13 @@ JSONL = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" f
 
 def read(path):
     reports = []
-    return list(documents.read_documents(path, reports.append)), reports
+    return ["".join(document) for document in documents.read_documents(path, reports.append)], reports
+
+
+@pytest.fixture(autouse=True, params=[5, 1 << 20])
+def block_bytes(request, monkeypatch):
+    """Small blocks cut through characters, line ends and records."""
+    monkeypatch.setattr(text_files, "_BLOCK_BYTES", request.param)
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -63,9 +70,9 @@ def test_any_text_survives_jsonl(tmp_path):
         (b'{"Text": "x", "TEXT": "y"}', 'line 3: expected one "text" field'),
         (b'{"text": null}', 'line 3: "text" must be a string, not null'),
         (b'[{"text": "x"}]', "line 3: each line must be one JSON object"),
-        pytest.param(b"[" * 1_000_000, "line 3: the JSON is nested too deeply", id="deep"),
+        pytest.param(b"[" * 200_000, "line 3: the JSON is nested too deeply", id="deep"),
         (b'{"text": "caf\xe9"}', r"not UTF-8 \(byte 0xe9 in line 3\)"),
-        (b"\x1f\x8b\x08\x00\x00", "not plain text"),
+        (b"\x00\x00\x1f\x8b", "not plain text"),
     ],
 )
 def test_a_bad_line_is_named(tmp_path, line, message):
@@ -86,12 +93,24 @@ def test_a_folder_is_read_in_order_and_says_what_it_leaves_out(tmp_path):
     assert "d.png is not plain text" in reports[0]
 
 
-def test_too_much_text_is_refused_before_it_is_read(tmp_path):
-    with (tmp_path / "huge.txt").open("wb") as file:
-        file.truncate(documents.MAX_BYTES + 1)
-    for path in (tmp_path, tmp_path / "huge.txt"):
-        with pytest.raises(ValueError, match="limit of 1,024 MiB"):
-            read(path)
+def test_a_line_that_is_too_long_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(text_files, "MAX_LINE", 100)
+    (tmp_path / "a.jsonl").write_text(JSONL + "x" * 200)
+    with pytest.raises(ValueError, match="line 3: it is longer than the limit of 100"):
+        read(tmp_path)
+
+
+def test_no_part_of_a_file_that_turns_binary_is_read(tmp_path):
+    (tmp_path / "a.bin").write_bytes(b"a long header of text\n\xff")
+    assert read(tmp_path)[0] == []
+
+
+def test_a_pipe_is_read():
+    source, sink = os.pipe()
+    os.write(sink, JSONL.encode())
+    os.close(sink)
+    with os.fdopen(source):
+        assert read(Path(f"/dev/fd/{source}")) == (TEXTS, [])
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.TXT", "a.md", "shard-0001"])

@@ -1,0 +1,123 @@
+"""Users' conversations: read from JSONL, and kept on disk as tokens with the marks of those to learn."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from tercet.train import chat, files, text_files
+from tercet.train.batches import Example, shuffled
+from tercet.train.messages import fields_of
+from tercet.train.tokenizer import Tokenizer
+
+Record = tuple[str, object]  # where a conversation comes from, and the conversation
+
+_VERSION = 1
+_INDEX = "conversations.json"
+_HOLD_OUT_ONE_IN = 20
+_MOST_HELD_OUT = 256
+_EXPECTED = 'each line must be one JSON object, like {"messages": [{"role": "user", "content": "..."}, ...]}'
+
+
+class Conversations:
+    """An example is one whole conversation."""
+
+    def __init__(self, folder: Path) -> None:
+        index = files.read_versioned(folder / _INDEX, _VERSION, "tokens", "learned", "longest", "training", "held_out")
+        self.token_count: int = index["tokens"]
+        self.learned_count: int = index["learned"]
+        self.longest: int = index["longest"]
+        self._tokens = files.mapped_array(folder / "tokens.bin", "<u4", self.token_count)
+        self._is_learned = files.mapped_array(folder / "learned.bin", "?", self.token_count)
+        self.training, self.held_out = (
+            files.mapped_array(folder / f"{name}.bin", "<i8", 2 * index[name]).reshape(-1, 2)
+            for name in ("training", "held_out")
+        )
+
+    def training_example(self, index: int, seed: int) -> Example:
+        return self._example(*self.training[shuffled(index, len(self.training), seed)])
+
+    def held_out_examples(self) -> list[Example]:
+        return [self._example(start, end) for start, end in self.held_out]
+
+    def _example(self, start: int, end: int) -> Example:
+        return Example(self._tokens[start:end].astype(np.int64), np.array(self._is_learned[start:end]))
+
+
+def read_conversations(path: Path, report: Callable[[str], None]) -> Iterator[Record]:
+    """Of a JSONL file, or of those that are in a folder now."""
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist")
+    paths = []
+    for file in text_files.files_under(path, {"__pycache__"}, report) if path.is_dir() else [path]:
+        if file == path or file.suffix.lower() in text_files.JSONL_SUFFIXES:
+            paths.append(file)
+        else:
+            report(f"left out: {file} does not end in .jsonl")
+    return (record for file in paths for record in _read_file(file))
+
+
+def write_conversations(
+    folder: Path, records: Iterable[Record], tokenizer: Tokenizer, context: int, report: Callable[[str], None]
+) -> None:
+    lengths, digests, learned, unanswered = [], bytearray(), 0, []
+    with files.synced(folder / "tokens.bin") as token_file, files.synced(folder / "learned.bin") as mask_file:
+        for place, record in tqdm(records, desc="tokenizing", unit=" conversations", disable=None, delay=2):
+            try:
+                tokens, mask = _encode(record, tokenizer, context)
+            except ValueError as error:
+                raise ValueError(f"{place}: {error}") from error
+            if not tokens:
+                unanswered.append(place)
+                continue
+            token_file.write(data := np.array(tokens, "<u4").tobytes())
+            mask_file.write(bytes(mask))
+            digests += hashlib.blake2b(data, digest_size=8).digest()
+            lengths.append(len(tokens))
+            learned += sum(mask)
+    if unanswered:
+        report(f"left out: {len(unanswered):,} without an assistant's message to learn; the first is {unanswered[0]}")
+    if not lengths:
+        raise ValueError("the data holds no conversation with an assistant's message to learn")
+
+    ends = np.cumsum(lengths)
+    spans = np.stack([ends - lengths, ends], axis=1).astype("<i8")
+    # By content, so that no copy of a held-out conversation is trained on.
+    keys = np.frombuffer(digests, "<u8")
+    distinct, firsts = np.unique(keys, return_index=True)
+    count = min(_MOST_HELD_OUT, len(distinct) // _HOLD_OUT_ONE_IN)
+    parts = {"training": spans[keys >= distinct[count]], "held_out": spans[firsts[:count]]}
+    for name, part in parts.items():
+        with files.synced(folder / f"{name}.bin") as file:
+            file.write(part.tobytes())
+    sizes = {"tokens": int(ends[-1]), "learned": learned, "longest": max(lengths) - 1}
+    files.write_versioned(folder / _INDEX, _VERSION, sizes | {name: len(part) for name, part in parts.items()})
+
+
+def _read_file(path: Path) -> Iterator[Record]:
+    for number, line in text_files.numbered_lines(path, text_files.read_blocks(path)):
+        place = f"{path}, line {number}"
+        hint = {"[": " (`jq -c '.[]'` makes that of a list)", "{": " (`jq -c .` makes that)"}.get(line.strip(), "")
+        try:
+            record = text_files.parse_line(line, _EXPECTED + hint)
+        except ValueError as error:
+            raise ValueError(f"{place}: {error}") from error
+        yield place, record
+
+
+def _encode(record: object, tokenizer: Tokenizer, context: int) -> tuple[list[int], list[bool]]:
+    """Up to the last token that is learned."""
+    fields = {"messages": record} if isinstance(record, list) else fields_of(record, "a conversation")
+    if "messages" not in fields:
+        raise ValueError(f'it has no "messages", but {json.dumps(list(fields)[:10])}; {_EXPECTED}')
+    try:
+        tokens, mask = chat.encode(tokenizer, fields["messages"], fields.get("tools") or fields.get("functions"))
+    except RecursionError as error:
+        raise ValueError("the JSON is nested too deeply") from error
+    length = bytes(mask).rfind(1) + 1
+    if length > context:
+        raise ValueError(f"it has {length:,} tokens, and the limit is {context:,}; raise --context, or shorten it")
+    return tokens[:length], mask[:length]

@@ -1,0 +1,134 @@
+import json
+import shutil
+
+import pytest
+import torch
+from torch.nn import functional
+from train_runs import losses, summary, tercet
+
+from tercet.model import Config, LanguageModel, load, save
+from tercet.train import chat, stages
+from tercet.train.conversations import Conversations, read_conversations, write_conversations
+from tercet.train.settings import Settings
+from tercet.train.tokenizer import ByteTokenizer, load_tokenizer
+
+pytestmark = pytest.mark.usefixtures("quick")
+
+CALL = {"id": "a", "type": "function", "function": {"name": "sh", "arguments": '{"c": "ls"}'}}
+CHATS = [
+    {"messages": [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "héllo"}]},
+    {
+        "messages": [
+            {"role": "user", "content": "list"},
+            {"role": "assistant", "content": None, "tool_calls": [CALL]},
+            {"role": "tool", "tool_call_id": "a", "content": "f"},
+            {"role": "assistant", "content": "f"},
+        ]
+    },
+]
+JSONL = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in CHATS)
+
+
+def stored(folder, content, encoding="utf-8", context=100):
+    (folder / "chat.jsonl").write_bytes(content.encode(encoding))
+    reports = []
+    records = read_conversations(folder / "chat.jsonl", reports.append)
+    write_conversations(folder, records, ByteTokenizer(), context, reports.append)
+    return Conversations(folder), reports
+
+
+def texts(examples):
+    return [ByteTokenizer().decode(example.tokens.tolist()) for example in examples]
+
+
+def test_a_fine_tuned_model_answers_and_calls_tools(tmp_path, whole_run, capsys):
+    (tmp_path / "chat.jsonl").write_text(JSONL)
+    flags = ("--steps", "40", "--batch-size", "2", "--learning-rate", "0.02", "--device", "cpu")
+    assert tercet("finetune", whole_run, "--data", tmp_path / "chat.jsonl", *flags, "--out", tmp_path / "run") == 0
+    capsys.readouterr()
+    for prompt, reply in (("hi", "héllo"), ("list", "<|call|>sh<|key|>c<|string|>ls")):
+        assert tercet("generate", tmp_path / "run", prompt, "--temperature", "0", "--device", "cpu") == 0
+        assert capsys.readouterr().out == reply + "\n"
+    assert tercet("generate", tmp_path / "run", "list", "--no-chat", "--max-tokens", "1") == 0
+    assert capsys.readouterr().out.startswith("list")
+
+
+def test_the_loss_is_the_bases_on_the_assistants_tokens_alone(tmp_path, whole_run):
+    stages.finetune(tmp_path, whole_run, CHATS, Settings(steps=1, batch_size=2), device=torch.device("cpu"))
+    model, tokenizer, each = load(whole_run), load_tokenizer(whole_run), []
+    for record in CHATS:
+        tokens, mask = map(torch.tensor, chat.encode(tokenizer, record["messages"]))
+        each.append(functional.cross_entropy(model(tokens[None, :-1])[0], tokens[1:], reduction="none")[mask[1:]])
+    assert losses(tmp_path) == [pytest.approx(torch.cat(each).mean().item(), rel=1e-5)]
+
+
+def test_a_bare_checkpoint_over_bytes_is_fine_tuned(tmp_path):
+    torch.manual_seed(0)
+    base = save(LanguageModel(Config(width=16, layers=1)), tmp_path / "base")
+    chats = [
+        {"messages": [{"role": "user", "content": str(n)}, {"role": "assistant", "content": "ok"}]} for n in range(40)
+    ]
+    stages.finetune(tmp_path / "run", base, chats, Settings(steps=5), device=torch.device("cpu"))
+    assert summary(tmp_path / "run")["heldout_loss"] < summary(tmp_path / "run")["heldout_loss_before"]
+
+
+def test_a_model_without_its_tokenizer_is_refused(tmp_path, whole_run, capsys):
+    shutil.copy(whole_run / "model.safetensors", tmp_path)
+    assert tercet("finetune", tmp_path, "--data", tmp_path, "--out", tmp_path / "run") == 1
+    assert "has 384 tokens, not the 256 bytes, and no vocabulary.json" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("content", "encoding"),
+    [
+        ("\ufeff" + JSONL.replace("\n", "\r\n"), "utf-8"),
+        (JSONL, "utf-16"),
+        ("\n \n" + JSONL.replace("}\n", "} \n\n").rstrip(), "utf-8"),
+        (JSONL.replace('{"messages"', '{"id": 1, "tools": null, "Messages"'), "utf-8"),
+        ("".join(json.dumps(record["messages"]) + "\n" for record in CHATS), "utf-8"),
+        ("".join(json.dumps({"messages": json.dumps(record["messages"])}) + "\n" for record in CHATS), "utf-8"),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, content, encoding):
+    conversations, reports = stored(tmp_path, content, encoding)
+    assert sorted(texts(conversations.training_example(index, 0) for index in range(2))) == [
+        "<|user|>hi<|end|><|assistant|>héllo<|end|>",
+        "<|user|>list<|end|><|assistant|><|call|>sh<|key|>c<|string|>ls<|end|><|tool|>f<|end|><|assistant|>f<|end|>",
+    ]
+    assert reports == []
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('{"messages": [', "Expecting value"),
+        ("[", "jq -c"),
+        ('{"conversations": []}', 'no "messages", but'),
+        ('{"messages": [{"role": "bot"}]}', "message 1: the role"),
+        (json.dumps([{"role": "assistant", "content": "x" * 200}]), "202 tokens, and the limit is 100"),
+        pytest.param("[" * 200_000, "nested too deeply", id="deep"),
+    ],
+)
+def test_a_bad_line_is_named(tmp_path, line, cause):
+    with pytest.raises(ValueError, match=rf"chat\.jsonl, line 3: .*{cause}"):
+        stored(tmp_path, JSONL + line)
+
+
+def test_a_conversation_without_an_answer_is_reported(tmp_path):
+    unanswered = json.dumps({"messages": CHATS[0]["messages"][:1]})
+    conversations, reports = stored(tmp_path, JSONL + unanswered)
+    assert len(conversations.training) == 2
+    assert reports == [
+        f"left out: 1 without an assistant's message to learn; the first is {tmp_path}/chat.jsonl, line 3"
+    ]
+    with pytest.raises(ValueError, match="no conversation with an assistant's message"):
+        stored(tmp_path, unanswered)
+
+
+def test_no_copy_of_a_held_out_conversation_is_trained_on(tmp_path):
+    lines = [json.dumps([{"role": "assistant", "content": str(n % 100)}]) for n in range(300)]
+    conversations, _ = stored(tmp_path, "\n".join(lines))
+    held_out = set(texts(conversations.held_out_examples()))
+    training = texts(conversations.training_example(index, 0) for index in range(len(conversations.training)))
+    assert (len(held_out), len(training)) == (5, 285)
+    assert held_out.isdisjoint(training)
