@@ -4,6 +4,7 @@ from tercet.model.cache import Cache
 from tercet.model.checkpoint import load, save
 from tercet.model.config import Config, VisionConfig
 from tercet.model.generation import generate, generate_batch
+from tercet.model.kimi_linear import export_kimi_linear, import_kimi_linear
 from tercet.model.language_model import LanguageModel
 from tercet.model.presets import PRESETS, count_parameters, preset
 
@@ -14,8 +15,10 @@ __all__ = [
     "LanguageModel",
     "VisionConfig",
     "count_parameters",
+    "export_kimi_linear",
     "generate",
     "generate_batch",
+    "import_kimi_linear",
     "load",
     "preset",
     "save",

@@ -47,6 +47,13 @@ class ShortConvolution(nn.Module):
         return functional.silu(y)[None], window[ends[1:, None] - reach + steps]
 
     def _convolve(self, window: Tensor) -> Tensor:
+        if window.is_cpu and not torch.is_grad_enabled():  # oneDNN takes a millisecond to plan each new shape
+            length = window.shape[1] - self.weight.shape[1] + 1
+            taps = self.weight.T.to(window.dtype).contiguous()
+            y = window[:, :length] * taps[0].float()
+            for shift in range(1, len(taps)):
+                y.addcmul_(window[:, shift : shift + length], taps[shift])
+            return y.to(window.dtype)
         # As a channels-last image one row high, neither side needs a transposing copy, as conv1d's would.
         image = window.unsqueeze(1).permute(0, 3, 1, 2)
         y = functional.conv2d(image, self.weight[:, None, None], groups=len(self.weight))

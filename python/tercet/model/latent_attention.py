@@ -6,12 +6,15 @@ A token's keys and values are projections of one latent vector, so the cache hol
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tercet.model.config import Config
 from tercet.model.layout import Layout
 
 # For about this many new tokens, attending to latents takes as much arithmetic as expanding the past.
 _MOST_ABSORBED = 128
+# Not cuDNN's, which builds a plan for each new length.
+_ANY_LENGTH_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class LatentAttention(nn.Module):
@@ -61,7 +64,8 @@ class LatentAttention(nn.Module):
         if layout.boundaries is None:
             return _causal_attention(q, k, v)
         # A call for each document needs no mask, and does no work between documents.
-        return torch.cat(list(map(_causal_attention, *map(layout.split, (q, k, v)))), dim=1)
+        with sdpa_kernel(_ANY_LENGTH_KERNELS):
+            return torch.cat(list(map(_causal_attention, *map(layout.split, (q, k, v)))), dim=1)
 
     def _attend_to_expanded(self, q: Tensor, state: Tensor, layout: Layout) -> Tensor:
         """For a long piece of a prompt. Its memory is linear in the length of the past."""
@@ -92,7 +96,8 @@ def _mix_latents(q: Tensor, latents: Tensor, position: Tensor) -> Tensor:
     """Attention of q [B, T, H, L], at `position` [B, T], to latents [B, S, L] as both keys and values."""
     scores = (q.flatten(1, 2) @ latents.mT).unflatten(1, q.shape[1:3])
     is_later = torch.arange(latents.shape[1], device=q.device) > position[:, :, None, None]
-    return (scores.masked_fill(is_later, -torch.inf).softmax(-1).flatten(1, 2) @ latents).view_as(q)
+    weights: Tensor = scores.masked_fill(is_later, -torch.inf).softmax(-1)
+    return (weights.flatten(1, 2) @ latents).view_as(q)
 
 
 def _causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -102,14 +107,19 @@ def _causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return v + q.sum() + k.sum()  # empty, but it gives every weight a gradient, as other ranks expect
     if key_size != value_size:  # PyTorch's fused kernels want one size, and its fallback's memory is quadratic
         q, k, v = (functional.pad(x, (0, max(key_size, value_size) - x.shape[-1])) for x in (q, k, v))
-    mask = None
-    if new < seen:
-        from torch.nn.attention.bias import causal_lower_right  # late, since it takes a second
-
-        mask = causal_lower_right(new, seen)
+    mask = _after_past(new, seen) if new < seen else None
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     o = functional.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=key_size**-0.5)
     return o.transpose(1, 2)[..., :value_size]
+
+
+def _after_past(new: int, seen: int) -> Tensor:
+    """The causal mask of the last `new` of `seen` tokens, in the form that a GPU's kernels apply without storing it."""
+    from torch.nn.attention.bias import causal_lower_right  # late, since it takes a second
+
+    mask = causal_lower_right(1, 1)  # given the real sizes, it allocates 8 * new * seen bytes that it never uses
+    mask.seq_len_q, mask.seq_len_kv = new, seen
+    return mask
 
 
 def _append(state: Tensor | None, latents: Tensor, layout: Layout) -> Tensor:

@@ -60,7 +60,7 @@ class Layout:
 
     def split(self, x: Tensor) -> Sequence[Tensor]:
         """Each sequence as a batch of one."""
-        return x.split(1) if self.boundaries is None else x.split(self.lengths, dim=1)
+        return torch.split(x, 1) if self.boundaries is None else torch.split(x, self.lengths, dim=1)
 
     @functools.cached_property
     def places(self) -> tuple[Tensor, Tensor]:

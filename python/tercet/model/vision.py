@@ -26,8 +26,8 @@ class VisionLayer(nn.Module):
         q, k, v = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         o = functional.scaled_dot_product_attention(_rotate(q, angles), _rotate(k, angles), v)
         x = x + self.output(o.transpose(1, 2).flatten(2))
-        y: Tensor = self.down(functional.gelu(self.up(self.feed_forward_norm(x)), approximate="tanh"))
-        return x + y
+        y: Tensor = x + self.down(functional.gelu(self.up(self.feed_forward_norm(x)), approximate="tanh"))
+        return y
 
 
 class VisionEncoder(nn.Module):

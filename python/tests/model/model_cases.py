@@ -31,7 +31,7 @@ def k3_model(device="cpu", seed=0, **changes):
     model = LanguageModel(preset("tiny", **SMALLEST | on_gpu | changes))
     for tensor in model.state_dict().values():
         if tensor.ndim == 1:
-            tensor += 0.1 * torch.randn_like(tensor)
+            tensor.add_(0.1 * torch.randn_like(tensor))
     return model.to(device)
 
 

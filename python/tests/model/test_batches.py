@@ -8,6 +8,7 @@ import torch
 from model_cases import DEVICES, all_gradients, k3_model, precision, relative_error
 
 from tercet.model import Cache
+from tercet.model.latent_attention import _after_past
 
 
 def padded(rows, device="cpu"):
@@ -62,6 +63,10 @@ def test_cached_pieces_of_any_lengths_agree_with_the_full_pass(device, limit, se
             for row, size in enumerate(sizes):
                 assert size == 0 or relative_error(logits[row, :size], expected[row][spans[row]]) < limit
     assert cache.lengths == list(map(len, rows))
+
+
+def test_the_mask_for_a_piece_after_a_million_tokens_takes_no_memory():
+    assert _after_past(32_768, 1 << 20).untyped_storage().nbytes() < 100
 
 
 def test_gradients_flow_through_a_cache():

@@ -22,7 +22,7 @@ def test_several_turns_have_the_log_probabilities_of_the_full_pass(temperature):
         )
         for history, prompt, limit, completion in zip(histories, prompts, limits, completions, strict=True):
             tokens = completion.tokens
-            history += prompt + tokens
+            history.extend(prompt + tokens)
             if not prompt or not limit:
                 assert tokens == []
                 continue
