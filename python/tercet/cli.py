@@ -53,7 +53,8 @@ def _generate(arguments: argparse.Namespace) -> int:
     from tercet.train import sampling
 
     how = sampling.Sampling(arguments.max_tokens, arguments.temperature, arguments.seed)
-    sampling.run(arguments.dir, arguments.prompt, how, arguments.device, arguments.chat, arguments.system)
+    as_chat = sampling.Chat(arguments.chat, arguments.system, arguments.tools)
+    sampling.run(arguments.dir, arguments.prompt, how, arguments.device, as_chat)
     return 0
 
 
@@ -149,6 +150,7 @@ def _parser() -> argparse.ArgumentParser:
         "--chat", action=argparse.BooleanOptionalAction, help="answer the prompt; default: if the model is fine-tuned"
     )
     generate.add_argument("--system", metavar="TEXT", help="a system message before the prompt")
+    generate.add_argument("--tools", type=_path, metavar="FILE", help="a JSON list of tools to offer, as OpenAI's")
 
     benchmarks = commands.add_parser("bench", help="time a part beside its peers", allow_abbrev=False)
     parts = benchmarks.add_subparsers(required=True, metavar="PART")

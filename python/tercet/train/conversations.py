@@ -98,14 +98,17 @@ def write_conversations(
 
 
 def _read_file(path: Path) -> Iterator[Record]:
-    for number, line in text_files.numbered_lines(path, text_files.read_blocks(path)):
-        place = f"{path}, line {number}"
-        hint = {"[": " (`jq -c '.[]'` makes that of a list)", "{": " (`jq -c .` makes that)"}.get(line.strip(), "")
-        try:
-            record = text_files.parse_line(line, _EXPECTED + hint)
-        except ValueError as error:
-            raise ValueError(f"{place}: {error}") from error
-        yield place, record
+    for number, value in text_files.json_values(path, _EXPECTED):
+        if _is_list_of_conversations(value):
+            yield from ((f"{path}, line {number}, item {n}", item) for n, item in enumerate(value, start=1))
+        else:
+            yield f"{path}, line {number}", value
+
+
+def _is_list_of_conversations(value: object) -> bool:
+    """A bare list of messages is one conversation."""
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, list) or (isinstance(first, dict) and "messages" in map(str.lower, first))
 
 
 def _encode(record: object, tokenizer: Tokenizer, context: int) -> tuple[list[int], list[bool]]:

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import sys
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,6 +35,8 @@ class Logs:
             raise ValueError(f"{path} has {len(kept)} steps, but the run's checkpoint has {steps_done}")
         self.losses: list[float] = [json.loads(line)["loss"] for line in kept]
         files.write_whole(path, "".join(kept))
+        while any((directory / TENSORBOARD).glob(f"events.out.tfevents.{int(time.time())}.*")):
+            time.sleep(0.05)  # TensorBoard orders the files by the second in their names
         with contextlib.ExitStack() as stack:
             self._metrics = stack.enter_context(path.open("a", buffering=1))
             self._board = SummaryWriter(str(directory / TENSORBOARD), purge_step=self._first, flush_secs=10)

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -63,10 +64,14 @@ def fields_of(value: object, what: str) -> dict[str, Any]:
     """An object's fields by lower-case name, without the nulls that SDKs and data frames fill in."""
     if not isinstance(value, Mapping):
         raise ValueError(f"{what} must be an object, not {_shown(value)}")
-    given = [(str(key).strip().lower(), item) for key, item in value.items() if item is not None]
+    given = [(str(key).strip().lower(), item) for key, item in value.items() if not _is_missing(item)]
     if len(fields := dict(given)) < len(given):
         raise ValueError(f"{what} has fields that differ only in case: {_shown(list(value))}")
     return fields
+
+
+def _is_missing(value: object) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def _message(fields: dict[str, Any]) -> Message:
@@ -85,9 +90,9 @@ def _message(fields: dict[str, Any]) -> Message:
     if role == "tool":
         call_id = fields.get("tool_call_id")
         return Message(role, _result(content), call_id=str(call_id) if call_id else None)
-    if (weight := fields.get("weight", 1)) not in (0, 1):
+    if (weight := fields.get("weight", 1)) not in (0, 1, "0", "1"):
         raise ValueError(f'"weight" must be 0 or 1, not {_shown(weight)}')
-    return Message(role, "" if content is None else _text(content), reasoning, calls, is_learned=weight == 1)
+    return Message(role, "" if content is None else _text(content), reasoning, calls, is_learned=int(weight) == 1)
 
 
 def _text(content: object) -> str:

@@ -113,6 +113,7 @@ def begin(
     held.enter_context(run_folder.locked(out))
     if (out / SUMMARY).exists():
         return out
+    run_folder.remove_partial_files(out)
     progress = sharded.newest(out / STATE)
     if not (out / _PREPARED).exists():
         if progress:

@@ -63,6 +63,13 @@ def locked(directory: Path) -> Iterator[None]:
         yield
 
 
+def remove_partial_files(directory: Path) -> None:
+    """Those that a killed run was about to rename."""
+    for name in ENTRIES:
+        for path in directory.glob(f".{name}.{'[0-9a-f]' * 32}"):
+            path.unlink()
+
+
 def discard(directory: Path, *, with_folder: bool) -> None:
     """Of a run that could not begin."""
     shutil.rmtree(directory / STATE, ignore_errors=True)

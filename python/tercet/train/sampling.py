@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tercet.model import Config, LanguageModel, generate, load
-from tercet.train import chat
+from tercet.train import chat, text_files
 from tercet.train.placement import place, precision
 from tercet.train.tokenizer import VOCABULARY, Control, Tokenizer, is_for_chat, load_tokenizer, utf8
 
@@ -51,21 +51,31 @@ def tokenizer_of(checkpoint: Path, config: Config) -> Tokenizer:
     return tokenizer
 
 
-def run(checkpoint: Path, prompt: str, how: Sampling, device: str, as_chat: bool | None, system: str | None) -> None:
+class Chat(NamedTuple):
+    is_on: bool | None  # None leaves it to the model's folder
+    system: str | None
+    tools: Path | None
+
+
+def run(checkpoint: Path, prompt: str, how: Sampling, device: str, as_chat: Chat) -> None:
     """`tercet generate`."""
+    has_preamble = as_chat.system is not None or as_chat.tools is not None
+    if has_preamble and as_chat.is_on is False:
+        raise ValueError("--system and --tools begin a chat, so they cannot go with --no-chat")
     model = load(checkpoint)
     tokenizer = tokenizer_of(checkpoint, model.config)
-    if as_chat is None:
-        as_chat = system is not None or is_for_chat(_folder_of(checkpoint))
-    if system is not None and not as_chat:
-        raise ValueError("--system is a chat's first message, so it cannot go with --no-chat")
     model.to(place(device))
-    if as_chat:
-        texts = {"system": system, "user": prompt}
+    if (has_preamble or is_for_chat(_folder_of(checkpoint))) if as_chat.is_on is None else as_chat.is_on:
+        texts = {"system": as_chat.system, "user": prompt}
         messages = [{"role": role, "content": text} for role, text in texts.items() if text is not None]
-        print_tokens(model, tokenizer, chat.prompt(tokenizer, messages), how)
+        print_tokens(model, tokenizer, chat.prompt(tokenizer, messages, _read_tools(as_chat.tools)), how)
     else:
         print_continuation(model, tokenizer, prompt, how)
+
+
+def _read_tools(path: Path | None) -> list[object]:
+    values = text_files.json_values(path, "the file must hold a JSON list of tools") if path else ()
+    return [tool for _, value in values for tool in (value if isinstance(value, list) else [value])]
 
 
 def _folder_of(checkpoint: Path) -> Path:

@@ -66,6 +66,6 @@ def model_named(name: str) -> Config | str:
         base = fields.pop("preset", None)
         if unknown := sorted(set(fields) - {field.name for field in dataclasses.fields(Config)}):
             raise ValueError(f"Config has no field {', '.join(unknown[:10])}")
-        return Config(**fields) if base is None else preset(base, **fields)
+        return Config(**fields) if base is None else preset(str(base).strip().lower(), **fields)
     except (ValueError, TypeError, RecursionError) as error:
         raise ValueError(f"cannot read the model in {path}: {error}") from error

@@ -2,8 +2,10 @@
 
 import codecs
 import io
+import itertools
 import json
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ JSONL_SUFFIXES = (".jsonl", ".ndjson")
 MAX_LINE = 1 << 30  # characters; a line of JSONL is held in memory
 
 _BLOCK_BYTES = 1 << 20
+_NOT_BLANK = re.compile(r"\S")
 
 
 class NotTextError(ValueError):
@@ -94,6 +97,40 @@ def numbered_lines(path: Path, blocks: Iterable[str]) -> Iterator[tuple[int, str
             raise ValueError(f"{path}, line {number}: it is longer than the limit of {MAX_LINE:,} characters")
     if (line := pending.getvalue()).strip():
         yield number, line
+
+
+def json_values(path: Path, expected: str) -> Iterator[tuple[int, Any]]:
+    """Each value and its first line: one on each line, or, in a file whose first value is indented, over several."""
+    lines = numbered_lines(path, read_blocks(path))
+    for index, (number, line) in enumerate(lines):
+        try:
+            value = parse_line(line, expected)
+        except ValueError as error:
+            if index or not line.rstrip().endswith(("[", "{", ",")):
+                raise ValueError(f"{path}, line {number}: {error}") from error
+            yield from _indented_values(path, itertools.chain([(number, line)], lines))
+            return
+        yield number, value
+
+
+def _indented_values(path: Path, lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, Any]]:
+    whole, last = io.StringIO(), 1
+    for number, line in lines:
+        whole.write("\n" * (number - last) + line)
+        last = number
+        if whole.tell() > MAX_LINE:
+            raise ValueError(f"{path} is indented JSON of more than {MAX_LINE:,} characters; put a value on each line")
+    text, decoder = whole.getvalue(), json.JSONDecoder(strict=False)
+    number, counted, end = 1, 0, 0
+    while found := _NOT_BLANK.search(text, end):
+        number, counted = number + text.count("\n", counted, found.start()), found.start()
+        try:
+            value, end = decoder.raw_decode(text, found.start())
+        except json.JSONDecodeError as error:
+            raise ValueError(f"{path}, line {error.lineno}: {error.msg} (column {error.colno})") from error
+        except RecursionError as error:
+            raise ValueError(f"{path}, line {number}: the JSON is nested too deeply") from error
+        yield number, value
 
 
 def parse_line(line: str, expected: str) -> Any:

@@ -7,7 +7,7 @@ from torch.nn import functional
 from train_runs import losses, summary, tercet
 
 from tercet.model import Config, LanguageModel, load, save
-from tercet.train import chat, stages
+from tercet.train import chat, sampling, stages
 from tercet.train.conversations import Conversations, read_conversations, write_conversations
 from tercet.train.settings import Settings
 from tercet.train.tokenizer import ByteTokenizer, load_tokenizer
@@ -83,6 +83,11 @@ def test_a_model_without_its_tokenizer_is_refused(tmp_path, whole_run, capsys):
     [
         ("\ufeff" + JSONL.replace("\n", "\r\n"), "utf-8"),
         (JSONL, "utf-16"),
+        (json.dumps(CHATS), "utf-8"),
+        (json.dumps(CHATS, indent=2), "utf-8-sig"),
+        ("[" + ",\n".join(map(json.dumps, CHATS)) + "]", "utf-8"),
+        ("\n\n".join(json.dumps(record, indent=1) for record in CHATS), "utf-8"),
+        (JSONL.replace('"role"', '"weight": NaN, "tool_calls": NaN, "role"', 2), "utf-8"),
         ("\n \n" + JSONL.replace("}\n", "} \n\n").rstrip(), "utf-8"),
         (JSONL.replace('{"messages"', '{"id": 1, "tools": null, "Messages"'), "utf-8"),
         ("".join(json.dumps(record["messages"]) + "\n" for record in CHATS), "utf-8"),
@@ -102,7 +107,6 @@ def test_files_as_people_save_them(tmp_path, content, encoding):
     ("line", "cause"),
     [
         ('{"messages": [', "Expecting value"),
-        ("[", "jq -c"),
         ('{"conversations": []}', 'no "messages", but'),
         ('{"messages": [{"role": "bot"}]}', "message 1: the role"),
         (json.dumps([{"role": "assistant", "content": "x" * 200}]), "202 tokens, and the limit is 100"),
@@ -112,6 +116,29 @@ def test_files_as_people_save_them(tmp_path, content, encoding):
 def test_a_bad_line_is_named(tmp_path, line, cause):
     with pytest.raises(ValueError, match=rf"chat\.jsonl, line 3: .*{cause}"):
         stored(tmp_path, JSONL + line)
+
+
+@pytest.mark.parametrize(
+    ("content", "place"),
+    [
+        ('\n[\n{"messages": []},\n\n{"messages": }]', "line 5: Expecting value"),
+        ('\n[\n{"messages": []},\n{"messages": [1]}]', "line 2, item 2: message 1"),
+        ('{\n"messages": []}\n\n{\n"messages": [1]}', "line 4: message 1"),
+    ],
+)
+def test_a_fault_in_indented_json_is_placed(tmp_path, content, place):
+    with pytest.raises(ValueError, match=place):
+        stored(tmp_path, content)
+
+
+def test_generate_puts_tools_and_a_system_message_before_the_prompt(tmp_path, whole_run, monkeypatch):
+    prompts = []
+    monkeypatch.setattr(sampling, "generate", lambda _, prompt, **__: prompts.append(prompt) or ())
+    (tmp_path / "tools.json").write_text(json.dumps([{"type": "function", "function": {"name": "sh"}}], indent=2))
+    assert tercet("generate", whole_run, "hi", "--system", "Be brief", "--tools", tmp_path / "tools.json") == 0
+    assert load_tokenizer(whole_run).decode(prompts[0]) == (
+        '<|tools|>[{"name":"sh"}]<|end|><|system|>Be brief<|end|><|user|>hi<|end|><|assistant|>'
+    )
 
 
 def test_a_conversation_without_an_answer_is_reported(tmp_path):

@@ -60,7 +60,9 @@ def test_a_run_that_is_killed_while_it_saves_resumes_on_the_same_curve(tmp_path,
     assert len(losses(tmp_path)) == 4
     with (tmp_path / "metrics.jsonl").open("a") as metrics:
         metrics.write('{"step": 5, "lo')
+    (half_written := tmp_path / f".model.safetensors.{'0' * 32}").touch()
     assert tercet(*arguments) == 0
+    assert not half_written.exists()
     assert_same_run(tmp_path, whole_run, limit=0)
     assert summary(tmp_path)["expert_load"] == summary(whole_run)["expert_load"]
     assert {path.name for path in (tmp_path / "tercet-state").iterdir()} == {"lock", "run.json", "step-6"}
@@ -76,6 +78,20 @@ def test_a_run_moves_from_one_rank_to_two_copies_of_two_and_is_killed_and_ends_o
     assert len(load(stopped_run).blocks[1].experts.down) == 4
     assert tercet("train", "--resume", "--out", stopped_run, *CPU) == 0
     assert_same_run(stopped_run, whole_run, limit=1e-4)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_run_resumes_on_two_ranks_and_is_fine_tuned(tmp_path, flags):
+    on_gpu = [*flags, "--model", "tiny", "--device", "cuda"]
+    assert tercet("train", *on_gpu, "--out", tmp_path / "whole") == 0
+    out = stopped(tmp_path / "run", on_gpu)
+    done = run("-m", "tercet", "train", "--resume", "--out", out, "--ranks", "2", "--device", "cuda")
+    assert done.returncode == 0, done.stderr
+    assert losses(out) == pytest.approx(losses(tmp_path / "whole"), rel=1e-2)
+    chats = [[{"role": "user", "content": "ab" * n}, {"role": "assistant", "content": "ok"}] for n in range(40)]
+    (tmp_path / "chat.json").write_text(json.dumps(chats))
+    assert tercet("finetune", out, "--data", tmp_path / "chat.json", "--steps", "9", "--out", tmp_path / "chat") == 0
+    assert summary(tmp_path / "chat")["heldout_loss"] < summary(tmp_path / "chat")["heldout_loss_before"]
 
 
 def test_the_latest_run_resumes_without_its_flags_or_its_data(tmp_path, monkeypatch, flags, whole_run, capsys):
