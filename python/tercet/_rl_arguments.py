@@ -35,8 +35,8 @@ def add_commands(commands: Any, benchmarks: Any) -> None:
     )
 
     loop = _command(commands, "loop", "pretrain, fine-tune, improve by RL in microVMs, and report", _late("loop"))
-    add_counts(loop, {"--pretrain-steps": "default: 200", "--finetune-steps": "default: 400"})
-    loop.add_argument("--rl-steps", dest="steps", type=positive, metavar="N", help="default: 160")
+    add_counts(loop, {"--pretrain-steps": "default: 200", "--finetune-steps": "default: 300"})
+    loop.add_argument("--rl-steps", dest="steps", type=positive, metavar="N", help="default: 120")
 
     for parser in rl, loop:
         parser.add_argument("--seed", type=seed, metavar="N", help="default: 0")

@@ -80,7 +80,7 @@ def check_tasks(arguments: argparse.Namespace) -> int:
 
 def generate_tasks(arguments: argparse.Namespace) -> int:
     _require_empty(arguments.dir)
-    write_family(arguments.dir, arguments.seed, (1248, 32), (585, 15), 12_800)
+    write_family(arguments.dir, arguments.seed, (928, 32), (290, 10), 9600)
     print(f"Wrote train/, heldout/ and demonstrations.jsonl to {arguments.dir}")
     return 0
 

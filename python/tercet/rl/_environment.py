@@ -93,7 +93,7 @@ class Environment:
                 failures[machine] = f"the task could not be prepared: {error}"
 
         self._each(prepare_once, {episode.task.machine for episode in episodes} - self._prepared.keys())
-        plays, unused, self._shared = list[_Play](), self._shared, {}
+        plays, earlier, self._shared = list[_Play](), self._shared, {}
         for episode in episodes:
             task = episode.task
             prepared = self._prepared.get(task.machine)
@@ -101,11 +101,11 @@ class Environment:
                 episode.failure = failures[task.machine]
             elif task.machine.read_only:
                 if prepared not in self._shared:
-                    self._shared[prepared] = unused.pop(prepared, None) or SharedForks(self._client, prepared)
+                    self._shared[prepared] = earlier.get(prepared) or SharedForks(self._client, prepared)
                 plays.append(_Play(episode, prepared, Reader(self._shared[prepared], task)))
             else:
                 plays.append(_Play(episode, prepared, OwnFork(self._client, task, prepared)))
-        self._each(SharedForks.close, unused.values())
+        self._each(SharedForks.close, [forks for prepared, forks in earlier.items() if prepared not in self._shared])
         return plays
 
     def _take_turn(self, play: _Play, reply: Reply) -> bool:

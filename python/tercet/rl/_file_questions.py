@@ -1,7 +1,7 @@
 """A generated family of shell tasks: questions about files whose lines are `word number`.
 
-The fine-tuning data pairs each question with a random valid command. So it teaches the form of a tool call and of an
-answer, and only reward can teach which command answers which question.
+The fine-tuning data names each question's kind in a comment, and follows it with a random valid command. So it teaches
+the form of a tool call and of an answer, and only reward can teach which command answers which question.
 """
 
 import dataclasses
@@ -33,17 +33,17 @@ def _line(entry: tuple[str, int] | None) -> str:
 
 
 _KINDS = {
-    "first line": _Kind(
+    "first": _Kind(
         ("Show the first line of {file}", "What is at the top of {file}"),
         "head -1 {file}",
         lambda lines, _: _line(lines[0]),
     ),
-    "last line": _Kind(
+    "last": _Kind(
         ("Show the last line of {file}", "What is at the end of {file}"),
         "tail -1 {file}",
         lambda lines, _: _line(lines[-1]),
     ),
-    "line count": _Kind(
+    "length": _Kind(
         ("Count the lines of {file}", "How long is {file}"),
         "wc -l < {file}",
         lambda lines, _: len(lines),
@@ -53,12 +53,12 @@ _KINDS = {
         "sort -k2 {file} | tail -1",
         lambda lines, _: _line(max(lines, key=lambda entry: entry[1])),
     ),
-    "word count": _Kind(
+    "count": _Kind(
         ("Count {word} in {file}", "How often is {word} in {file}"),
         "grep -c {word} {file}",
         lambda lines, word: sum(entry[0] == word for entry in lines),
     ),
-    "word's line": _Kind(
+    "entry": _Kind(
         ("Find {word} in {file}", "What is the entry for {word} in {file}"),
         "grep -m1 {word} {file}",
         lambda lines, word: _line(next((entry for entry in lines if entry[0] == word), None)),
@@ -141,7 +141,7 @@ def _demonstrate(names: Sequence[str], rng: random.Random) -> list[Message]:
     command, output = sheet.solve(done, word, saved=saved)
     return [
         {"role": "user", "content": sheet.ask(asked, word, rng, saved=saved)},
-        {"role": "assistant", "content": "", "tool_calls": [{"id": "call", **tool_call(command)}]},
+        {"role": "assistant", "content": "", "tool_calls": [{"id": "call", **tool_call(f"# {asked}\n{command}")}]},
         {"role": "tool", "tool_call_id": "call", "content": "" if saved else output},
         {"role": "assistant", "content": "Done" if saved else output},
     ]

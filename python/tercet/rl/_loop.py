@@ -23,17 +23,17 @@ from tercet.train.documents import standard_library_documents
 from tercet.train.settings import Settings
 from tercet.train.tokenizer import train_tokenizer
 
-RL = Options(steps=160, max_tokens=24)
+RL = Options(steps=120, learning_rate=3e-4, max_tokens=24)
 
-_WRITING_SHARE = 40  # one task in this many writes, and so goes through the full cycle
+_WRITING_SHARE = 30  # one task in this many writes, and so goes through the full cycle
 _FROM_PRETRAINING = ("steps", "heldout_bits_per_byte", "baseline_bits_per_byte", "parameters", "expert_load")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Plan:
     pretrain_steps: int = 200
-    finetune_steps: int = 400
-    heldout_tasks: int = 600
+    finetune_steps: int = 300
+    heldout_tasks: int = 300
     vocab_size: int = 1024
     rl: Options = RL
 
