@@ -15,9 +15,10 @@ from e2b import Sandbox
 ROOT = Path(__file__).resolve().parents[3]
 PROGRAM = Path(os.environ.get("TERCET_SANDBOX_PROGRAM") or ROOT / ".venv/bin/tercet-sandbox")
 SANITIZER_MARKS = ("ERROR: AddressSanitizer", "ERROR: LeakSanitizer", "runtime error:")
+PATIENCE_S = 300
 
 
-def eventually(condition, seconds=60):
+def eventually(condition, seconds=PATIENCE_S):
     """Returns the condition's first true value. The limit only keeps a failing test from hanging."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
@@ -27,7 +28,12 @@ def eventually(condition, seconds=60):
 
 
 def output(sandbox, command, **options):
-    return sandbox.commands.run(command, **options).stdout.strip()
+    return sandbox.commands.run(command, **{"timeout": PATIENCE_S, **options}).stdout.strip()
+
+
+def background(sandbox, command, **options):
+    """Without the SDK's default timeout, which kills a command after a minute even if nobody listens to it."""
+    return sandbox.commands.run(command, **{"background": True, "timeout": 0, **options})
 
 
 def is_alive(pid):

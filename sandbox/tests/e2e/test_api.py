@@ -23,7 +23,7 @@ from e2b import (
     Template,
 )
 from e2b.exceptions import SandboxNotRunningException
-from harness import ROOT, eventually, output
+from harness import ROOT, background, eventually, output
 from prometheus_client.parser import text_string_to_metric_families
 
 CONTRACT = yaml.safe_load((ROOT / "sandbox/api/openapi.yaml").read_text())
@@ -106,7 +106,8 @@ def test_every_operation_answers_as_the_contract_says(api):
     ]:
         call(method, "/sandboxes/{id}/" + action, one, body)
     call("post", "/v2/sandboxes/{id}/connect", one)
-    assert call("get", "/sandboxes/metrics", sandbox_ids=f"{one},{NO_SUCH_ID}")["sandboxes"].keys() == {one}
+    sampled = eventually(lambda: call("get", "/sandboxes/metrics", sandbox_ids=f"{one},{NO_SUCH_ID}")["sandboxes"])
+    assert sampled.keys() == {one}
     assert call("get", "/v2/templates/{id}", "base:default")["templateID"] == base
     assert "--local-images" not in call("post", "/tercet/templates", body={"image": "/no/such.tar"})["error"]["message"]
     for method, path in sorted(untried):
@@ -325,7 +326,7 @@ def test_the_sdk_can_tell_that_a_sandbox_is_not_running(sandbox):
 
 
 def test_a_command_that_is_running_learns_that_its_sandbox_was_killed(sandbox):
-    command = sandbox.commands.run("sleep 600", background=True)
+    command = background(sandbox, "sleep 600")
     sandbox.kill()
     with pytest.raises(SandboxNotRunningException, match="killed or reached its end of life"):
         command.wait()

@@ -15,7 +15,7 @@ import termios
 from pathlib import Path
 
 import pytest
-from harness import PROGRAM, eventually, is_alive, output
+from harness import PROGRAM, background, eventually, is_alive, output
 from image_building import busybox_entries, entry, write_layout
 
 RUN = [PROGRAM, "run", "--no-outbound"]
@@ -139,6 +139,7 @@ def test_shell_is_a_raw_terminal_that_follows_its_window(server, sandbox):
         shell.send_signal(signal.SIGWINCH)
         expect(b"<40 120>", b'until [ "$(stty size)" != "30 100" ]; do :; done; echo "<$(stty size)>"\r')
         expect(b"=42", b"sh -c 'echo =$((6 * 7)); exec sleep 600'\r")
+        eventually(lambda: output(sandbox, "pgrep -x sleep || true"))  # a shell can lose a signal as it execs
         expect(b"$ ", b"\x03")
         os.write(ours, b"exit 5\r")
         assert shell.wait(120) == 5
@@ -262,7 +263,7 @@ def test_serve_takes_an_operators_key_and_stops_with_a_stream_open(start_server)
         variables = {**first.variables, "E2B_API_KEY": key}
         assert {process.stdout.readline() for _ in variables} == {f"export {a}={b}\n" for a, b in variables.items()}
         assert [process.stderr.readline().split(":")[0] for _ in range(2)] == ["accelerator", "network"]
-        stream = first.create(api_key=key).commands.run("sleep 600", background=True)
+        stream = background(first.create(api_key=key), "sleep 600")
         process.send_signal(signal.SIGINT)
         assert process.wait(120) == 0
         stream.disconnect()

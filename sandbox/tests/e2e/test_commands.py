@@ -1,6 +1,7 @@
 """Commands and terminals, through the SDK and through the protocol that it speaks."""
 
 import base64
+import contextlib
 import json
 import struct
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,7 @@ from e2b import (
     SandboxException,
     TimeoutException,
 )
-from harness import eventually, output
+from harness import background, eventually, output
 from image_building import busybox_entries, entry, write_layout
 
 QUICK = ["/bin/sh", "-c"]  # A login shell takes several times as long to start.
@@ -33,7 +34,7 @@ def sh(sandbox, command, **options):
 
 
 def start(sandbox, command, **options):
-    return sandbox.commands.run(command, **{"shell": QUICK, "background": True, "timeout": 0, **options})
+    return background(sandbox, command, **{"shell": QUICK, **options})
 
 
 def numbers(count):
@@ -53,19 +54,25 @@ def envelope(message):
     return struct.pack(">BI", 0, len(text)) + text
 
 
+@contextlib.contextmanager
 def post(server, sandbox, method, body, kind, **headers):
     token = sandbox.connection_config.sandbox_headers["X-Access-Token"]
     headers |= {"E2b-Sandbox-Id": sandbox.sandbox_id, "X-Access-Token": token, "Content-Type": kind}
-    return httpx.post(f"{server.url}/process.Process/{method}", content=body, headers=headers, timeout=60)
+    url = f"{server.url}/process.Process/{method}"
+    with httpx.stream("POST", url, content=body, headers=headers, timeout=60) as reply:
+        yield reply
 
 
 def streamed(server, sandbox, method, body, **headers):
-    rest, messages = post(server, sandbox, method, body, "application/connect+json", **headers).content, []
-    while rest:
-        end = 5 + int.from_bytes(rest[1:5], "big")
-        messages.append(json.loads(rest[5:end]))
-        rest = rest[end:]
-    return messages
+    """Yields each message as it arrives."""
+    rest = b""
+    with post(server, sandbox, method, body, "application/connect+json", **headers) as reply:
+        for piece in reply.iter_bytes():
+            rest += piece
+            while len(rest) >= (end := 5 + int.from_bytes(rest[1:5], "big")):
+                yield json.loads(rest[5:end])
+                rest = rest[end:]
+    assert not rest
 
 
 def test_a_commands_stream_lives_through_pauses_and_snapshots(sandbox):
@@ -113,7 +120,7 @@ def test_output_is_never_truncated(box):
         sizes = list(pool.map(lambda size: len(sh(box, f"head -c {size} /dev/zero")), range(65_530, 65_542)))
     assert sizes == list(range(65_530, 65_542))
     typed = []
-    terminal = box.pty.create(PtySize(24, 80))
+    terminal = box.pty.create(PtySize(24, 80), timeout=300)
     box.pty.send_stdin(terminal.pid, b"exec seq 20000\n")
     terminal.wait(on_pty=typed.append)
     assert b"".join(typed).decode().replace("\r", "").endswith(numbers(20_000))
@@ -143,7 +150,10 @@ def test_every_listener_gets_the_output_and_a_late_one_the_end(box):
 def test_a_timeout_ends_the_process_even_with_nobody_listening(box):
     with pytest.raises(TimeoutException):
         sh(box, "exec sleep 600", timeout=0.5)
-    command = start(box, "exec sleep 600", timeout=3)
+    for seconds in 1, 4, 16, 64:  # on a busy machine, the time can run out before the start is heard of
+        with contextlib.suppress(TimeoutException):
+            command = start(box, "exec sleep 600", timeout=seconds)
+            break
     command.disconnect()
     eventually(lambda: not running(box))
     with pytest.raises(CommandExitException) as failure:
@@ -179,14 +189,15 @@ def test_a_command_that_cannot_start_says_why(box, options, kind, words):
 
 
 def test_a_terminal_has_job_control_and_a_size(box):
-    terminal = box.pty.create(PtySize(rows=24, cols=80))
+    terminal = box.pty.create(PtySize(rows=24, cols=80), timeout=300)
     box.pty.resize(terminal.pid, PtySize(rows=31, cols=97))
-    box.pty.send_stdin(terminal.pid, b"sh -c 'stty size; exec sleep 600'\n")
+    box.pty.send_stdin(terminal.pid, b"sh -c 'stty size; exec sleep 601'\n")
     seen = b""
     for _, _, piece in terminal:
         seen += piece
         if b"31 97" in seen:
             break
+    eventually(lambda: sh(box, "pgrep -xf 'sleep 601' || true"))  # a shell can lose a signal as it execs
     box.pty.send_stdin(terminal.pid, b"\x03")
     box.pty.send_stdin(terminal.pid, b"exit\n")
     with pytest.raises(CommandExitException, match="code 130"):
@@ -209,16 +220,16 @@ def test_killing_the_sandbox_ends_its_commands(sandbox):
 
 
 def test_keepalives_tags_and_signals(server, box):
-    script = "trap 'echo caught; exit' TERM; sleep 1.5; touch /tmp/trapped; while :; do sleep 0.1; done"
+    script = "trap 'echo caught; exit' TERM; touch /tmp/trapped; while :; do sleep 0.1; done"
     request = envelope({"process": {"cmd": "sh", "args": ["-c", script]}, "tag": "mine"})
-    with ThreadPoolExecutor() as pool:
-        answer = pool.submit(streamed, server, box, "Start", request, **{"Keepalive-Ping-Interval": "1"})
-        eventually(lambda: box.files.exists("/tmp/trapped"))
-        body = json.dumps({"process": {"tag": "mine"}, "signal": "SIGNAL_SIGTERM"})
-        assert post(server, box, "SendSignal", body, "application/json").json() == {}
-    events = [message.get("event") for message in answer.result()]
-    assert {"keepalive": {}} in events
-    assert {"data": {"stdout": base64.b64encode(b"caught\n").decode()}} in events
+    events = (each.get("event") for each in streamed(server, box, "Start", request, **{"Keepalive-Ping-Interval": "1"}))
+    assert "start" in next(events)
+    assert next(events) == {"keepalive": {}}
+    eventually(lambda: box.files.exists("/tmp/trapped"))
+    body = json.dumps({"process": {"tag": "mine"}, "signal": "SIGNAL_SIGTERM"})
+    with post(server, box, "SendSignal", body, "application/json") as reply:
+        assert json.loads(reply.read()) == {}
+    assert {"data": {"stdout": base64.b64encode(b"caught\n").decode()}} in list(events)
 
 
 @pytest.mark.parametrize(

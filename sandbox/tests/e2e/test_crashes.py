@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 from e2b import SandboxException
-from harness import Server, eventually, is_alive, output
+from harness import Server, background, eventually, is_alive, output
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 
@@ -48,7 +48,7 @@ def test_a_restarted_server_adopts_running_machines_and_leaves_no_orphan(start_s
     mark(running, "first")
     running.create_snapshot()
     mark(running, "second")
-    process = running.commands.run("read line; echo got $line", background=True, stdin=True)
+    process = background(running, "read line; echo got $line", stdin=True)
     eventually(lambda: len(server.vmms()) == 3)
 
     server.kill()
@@ -129,10 +129,10 @@ def test_snapshots_at_an_interval_bound_what_a_crash_loses(start_server):
     server = start_server()
     sandbox = server.create(metadata={"tercet.snapshot_every": "1"})
     mark(sandbox, "kept")
-    for _ in range(3):  # a snapshot adds at most two layers at once, so the third began after the mark
-        before = set((server.state / "layers").iterdir())
-        eventually(lambda before=before: set((server.state / "layers").iterdir()) - before)
-        time.sleep(0.3)
+    sandbox.set_timeout(600)  # which waits for a snapshot that is under way
+    before = set((server.state / "layers").iterdir())
+    eventually(lambda: set((server.state / "layers").iterdir()) - before)
+    sandbox.set_timeout(600)
     kill_vmms(server)
     eventually(lambda: detail(server, sandbox)[1]["crashes"] == 1)
     assert marks(sandbox) == ["kept"] * 2
@@ -142,7 +142,8 @@ def test_a_kernel_panic_touches_nothing_else(server, sandbox):
     victim = server.create()
     mark(victim, "saved")
     victim.fork()[0].kill()
-    victim.commands.run("sleep 0.2; echo c >/proc/sysrq-trigger", user="root", background=True).disconnect()
+    with pytest.raises(SandboxException):
+        output(victim, "echo c >/proc/sysrq-trigger", user="root")
     eventually(lambda: detail(server, victim)[1]["crashes"] == 1)
     assert output(sandbox, "echo fine") == "fine"
     assert marks(victim) == ["saved"] * 2
@@ -153,7 +154,7 @@ def test_a_kernel_panic_touches_nothing_else(server, sandbox):
 def test_what_was_acknowledged_survives_a_kill_at_any_moment(start_server):
     server = start_server()
     sandbox = server.create()
-    chance = random.Random(5)
+    chance, choices = random.Random(5), random.Random(6)
     acknowledged = written = 0
     snapshots = {}
 
@@ -163,42 +164,44 @@ def test_what_was_acknowledged_survives_a_kill_at_any_moment(start_server):
         sandbox.files.write("/dev/shm/step", str(written))
         output(sandbox, f"echo {written} >step; sync step")
 
-    def work():
+    def work(server_lives, crashes):
         nonlocal acknowledged
         with contextlib.suppress(Exception):  # whichever way the kill shows
             while not killed.is_set():
-                operation = chance.choice(["snapshot", "snapshot", "pause"])
-                if operation == "snapshot":
-                    snapshots[sandbox.create_snapshot().snapshot_id] = written
-                else:
+                snapshot = sandbox.create_snapshot() if choices.random() < 2 / 3 else None
+                if not snapshot:
                     sandbox.pause()
+                if server_lives and detail(server, sandbox)[1]["crashes"] > crashes:
+                    return  # the request may have come so late that it saved what the sandbox had gone back to
+                if snapshot:
+                    snapshots[snapshot.snapshot_id] = written
                 acknowledged = written
                 sandbox.connect()
 
-    sandbox.create_snapshot()
+    write_next()
+    snapshots[sandbox.create_snapshot().snapshot_id] = acknowledged = written
     for round_ in range(12):
         write_next()
-        killed = threading.Event()
-        worker = threading.Thread(target=work)
+        killed, server_lives = threading.Event(), round_ % 4 == 3
+        worker = threading.Thread(target=work, args=(server_lives, detail(server, sandbox)[1]["crashes"]))
         worker.start()
         time.sleep(chance.uniform(0, 0.25))
         killed.set()
-        if round_ % 4 != 3:
+        if not server_lives:
             server.kill()
         if round_ % 2:
             kill_vmms(server)
         worker.join()
-        if round_ % 4 != 3:
+        if not server_lives:
             server.start()
 
         sandbox.connect()
         steps = output(sandbox, "cat /dev/shm/step; echo; dd if=step iflag=direct bs=4k status=none").split()
         assert len(set(steps)) == 1
         assert (acknowledged if round_ % 2 else written) <= int(steps[0]) <= written
-        assert len(server.vmms()) == 1
+        eventually(lambda: len(server.vmms()) == 1)
 
     sandbox.kill()
-    assert snapshots
     for snapshot in chance.sample(sorted(snapshots), min(4, len(snapshots))):
         restored = server.create(snapshot)
         assert restored.files.read("/dev/shm/step") == output(restored, "cat step") == str(snapshots[snapshot])
@@ -210,14 +213,20 @@ def test_a_server_killed_while_the_guest_stands_still_leaves_it_whole(start_serv
     sandbox = server.create()
     (vmm,) = server.vmms()
     mark(sandbox, "kept")
-    output(sandbox, "head -c 150M /dev/zero >/dev/shm/ballast")
-    with ThreadPoolExecutor() as pool:
-        cut_short = pool.submit(server.request, "POST", f"/sandboxes/{sandbox.sandbox_id}/snapshots", {})
-        while "pipe_write" not in Path(f"/proc/{vmm}/wchan").read_text():
-            assert not cut_short.done()
-        server.kill()
-        assert cut_short.exception()
-    server.start()
+
+    def cut_a_snapshot_short():
+        """Says whether it did: on a busy machine, the snapshot can be over first."""
+        output(sandbox, "head -c 150M /dev/zero >/dev/shm/ballast")
+        with ThreadPoolExecutor() as pool:
+            reply = pool.submit(server.request, "POST", f"/sandboxes/{sandbox.sandbox_id}/snapshots", {})
+            while "pipe_write" not in Path(f"/proc/{vmm}/wchan").read_text():
+                if reply.done():
+                    return False
+            server.kill()
+        server.start()
+        return reply.exception()
+
+    eventually(cut_a_snapshot_short)
     mark(sandbox, "later")
     restored = server.create(sandbox.create_snapshot().snapshot_id)
     assert marks(restored) == marks(sandbox) == ["later"] * 2
@@ -243,7 +252,7 @@ def exercise_a_full_disk(server, filler):
     mark(paused, "paused")
     paused.pause()
     mark(running, "running")
-    output(running, "head -c 30M /dev/zero >/dev/shm/ballast")  # more than the room that the server keeps in hand
+    output(running, "head -c 30M /dev/zero >/dev/shm/ballast; sync")  # more than the server keeps in hand
     subprocess.run(["dd", "if=/dev/zero", f"of={filler}", "bs=1M"], check=False, capture_output=True)
 
     for refused in running.pause, running.create_snapshot, running.fork:
@@ -253,12 +262,12 @@ def exercise_a_full_disk(server, filler):
     assert spare.kill()
 
     # The guest waits for room, and sees no error. So does a restart in between.
-    writer = running.commands.run("head -c 30M /dev/urandom | tee big | md5sum >sum; sync", background=True)
-    time.sleep(2)
+    writer = background(running, "head -c 30M /dev/urandom | tee big | md5sum >sum; sync")
+    eventually(lambda: "its guest waits for room" in server.log())
     server.kill()
     server.start()
     filler.unlink()
-    assert running.commands.connect(writer.pid).wait().exit_code == 0
+    assert running.commands.connect(writer.pid, timeout=300).wait().exit_code == 0
     running.pause()
     assert marks(running.connect()) == ["running"] * 2
     assert output(running, "md5sum <big") == output(running, "cat sum")
@@ -314,7 +323,11 @@ def test_the_vmm_is_confined(start_server):
     accounts = set()
     for pid in server.vmms():
         for thread in Path(f"/proc/{pid}/task").iterdir():
-            status = dict(line.split(":\t") for line in (thread / "status").read_text().splitlines() if ":\t" in line)
+            try:
+                lines = (thread / "status").read_text().splitlines()
+            except (FileNotFoundError, ProcessLookupError):  # QEMU's workers come and go
+                continue
+            status = dict(line.split(":\t") for line in lines if ":\t" in line)
             assert (status["Seccomp"], status["NoNewPrivs"], int(status["CapEff"], 16)) == ("2", "1", 0)
             accounts |= set(status["Uid"].split())
         limits = {

@@ -39,8 +39,10 @@ def sh(sandbox, command, **options):
     return output(sandbox, command, shell=["/bin/sh", "-c"], **options)
 
 
-def changes(watcher):
-    return [(event.type.value, event.name) for event in watcher.get_new_events()]
+def changes_until(watcher, last):
+    seen = []
+    eventually(lambda: seen.extend((each.type.value, each.name) for each in watcher.get_new_events()) or last in seen)
+    return seen
 
 
 @pytest.mark.parametrize("options", [{}, {"use_octet_stream": True}, {"gzip": True}])
@@ -53,6 +55,7 @@ def test_a_file_goes_there_and_back(box, options, size):
 def test_transfers_live_through_a_pause(sandbox):
     def pieces():
         yield NOISE
+        eventually(lambda: sandbox.files.exists("large"))  # the SDK asks for more before the request has arrived
         sandbox.pause()
         sandbox.connect()
         yield NOISE
@@ -137,7 +140,7 @@ def test_a_hung_file_system_stalls_only_its_own_calls(box):
     sh(box, "fsfreeze -f /var/lib/docker", user="root")
     with ThreadPoolExecutor() as pool:
         stalled = pool.submit(box.files.write, "/var/lib/docker/file", "x")
-        eventually(lambda: "D" in sh(box, "cut -d' ' -f3 /proc/1/task/*/stat"))
+        eventually(lambda: "D" in sh(box, "cut -d' ' -f3 /proc/1/task/*/stat || true"))  # a thread may just end
         sh(box, "fsfreeze -u /var/lib/docker", user="root")
         assert stalled.result().name == "file"
 
@@ -179,11 +182,12 @@ def test_a_watcher_follows_new_and_moved_folders_through_a_pause(sandbox):
     sh(sandbox, "mkdir -p watched/a/b/c; : > watched/a/b/c/file")
     sandbox.pause()
     sandbox.connect()
-    created = {name for kind, name in changes(watcher) if kind == "create"}
+    created = {name for kind, name in changes_until(watcher, ("create", "a/b/c/file")) if kind == "create"}
     assert created == {"a", "a/b", "a/b/c", "a/b/c/file"}
     sandbox.files.rename("watched/a", "watched/z")
     sandbox.files.remove("watched/z/b/c/file")
-    assert changes(watcher) == [("rename", "a"), ("create", "z"), ("remove", "z/b/c/file")]
+    removal = ("remove", "z/b/c/file")
+    assert changes_until(watcher, removal) == [("rename", "a"), ("create", "z"), removal]
     watcher.stop()
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from e2b import Sandbox, SandboxNotFoundException, SandboxState
-from harness import eventually, output
+from harness import background, eventually, output
 
 # Keeps a running hash in memory, and logs each step to the disk. Any lost or repeated step breaks the chain.
 COUNTER = """
@@ -25,7 +25,7 @@ while True:
 
 def start_counter(sandbox):
     sandbox.files.write("counter.py", COUNTER)
-    sandbox.commands.run("python counter.py", background=True).disconnect()
+    background(sandbox, "python counter.py").disconnect()
     eventually(lambda: sandbox.files.exists("chain"))
 
 
@@ -74,13 +74,12 @@ def test_writes_survive_the_second_and_later_pauses(sandbox):
 def test_the_clock_is_right_after_a_resume_and_in_a_fork(sandbox):
     sandbox.pause()
     time.sleep(3)
-    sandbox.connect()
-    (fork,) = sandbox.fork()
-    for guest in sandbox, fork:
-        before = time.time()
+    for start in sandbox.connect, lambda: sandbox.fork()[0]:
+        before = time.time()  # a clock is late by as long as its time took to arrive
+        guest = start()
         now = float(output(guest, "date +%s.%N"))
-        assert before - 1 < now < time.time() + 1
-    fork.kill()
+        assert before - 0.1 < now < time.time() + 1
+    guest.kill()
 
 
 def test_forks_share_the_past_and_nothing_after_it(sandbox):
@@ -101,16 +100,19 @@ def test_forks_share_the_past_and_nothing_after_it(sandbox):
         guest.kill()
 
 
-def test_any_snapshot_starts_a_sandbox_after_the_others_are_gone(server):
+def test_any_snapshot_starts_a_sandbox_after_the_others_are_gone(start_server):
+    server = start_server()
     sandbox = server.create(envs={"KEPT": "yes"})
     snapshots = []
     for step in range(3):
         output(sandbox, f"echo {step} | tee -a file /dev/shm/file")
+        older_layers = set((server.state / "layers").iterdir())
         snapshots.append(sandbox.create_snapshot().snapshot_id)
+    assert set((server.state / "layers").iterdir()) - older_layers
     sandbox.kill()
     for unwanted in snapshots[0], snapshots[2]:
         assert Sandbox.delete_snapshot(unwanted, **server.options)
-    time.sleep(1.5)  # for the collector
+    eventually(lambda: set((server.state / "layers").iterdir()) <= older_layers)
     again = server.create(snapshots[1])
     assert from_disk(again, "cat /home/user/file /dev/shm/file; echo $KEPT").split() == ["0", "1", "0", "1", "yes"]
     again.kill()
@@ -167,7 +169,7 @@ for line in sys.stdin:
 """
     sandbox.files.write("scatter.py", program)
     sandbox.files.write("sums", "")
-    process = sandbox.commands.run("python scatter.py", background=True, stdin=True)
+    process = background(sandbox, "python scatter.py", stdin=True)
 
     def ask(guest, line):
         before = len(guest.files.read("sums").split())

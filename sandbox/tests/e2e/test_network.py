@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from harness import PROGRAM, Server, eventually, output
+from harness import PROGRAM, Server, background, eventually, output
 
 HOST, FAR, METADATA, RESOLVER = "192.0.2.1", "203.0.113.9", "169.254.169.254", "127.0.0.153"
 GATEWAY = "host.tercet.internal"
@@ -173,7 +173,7 @@ def test_forks_have_their_own_addresses_and_all_talk_at_once(guest):
     assert len(set(addresses)) == len(addresses) == 4
     script = f"exec 3<>/dev/tcp/{FAR}/80; echo >&3; read word; echo $word >&3; read -u3; read -u3; echo $REPLY"
     HEARD.clear()
-    calls = [sandbox.commands.run(script, background=True, stdin=True) for sandbox in family]
+    calls = [background(sandbox, script, stdin=True) for sandbox in family]
     eventually(lambda: len(HEARD) == 4)  # each now holds a connection
     for sandbox, call in zip(family, calls, strict=True):
         sandbox.commands.send_stdin(call.pid, sandbox.sandbox_id + "\n")
@@ -186,7 +186,7 @@ def hold_connection(sandbox):
     """Returns a function that says whether the connection still works."""
     script = f"""exec 3<>/dev/tcp/{FAR}/80; touch /tmp/open; until [ -e /tmp/go ]; do sleep 0.1; done
                  echo alive >&3; read -t 60 -u 3 reply; [ $? -le 128 ] && echo ${{reply:-ended}} > /tmp/result"""
-    sandbox.commands.run(script, background=True, timeout=0).disconnect()
+    background(sandbox, script).disconnect()
     eventually(lambda: sandbox.files.exists("/tmp/open"))
 
     def still_works():

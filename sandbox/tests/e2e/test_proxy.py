@@ -8,7 +8,7 @@ import socket
 
 import httpx
 import pytest
-from harness import eventually
+from harness import background, eventually
 from websockets.sync.client import connect
 
 PORT = 8000
@@ -59,7 +59,7 @@ def host_of(sandbox, port=PORT):
 def serving(server, client):
     with server.create() as sandbox:
         sandbox.files.write("server.py", GUEST_SERVER)
-        sandbox.commands.run("python3 server.py", background=True).disconnect()
+        background(sandbox, "python3 server.py").disconnect()
         eventually(lambda: client.get("/", headers=host_of(sandbox)).is_success)
         yield sandbox
 
@@ -102,7 +102,7 @@ def test_a_large_body_streams_both_ways(server, serving):
 
 def test_a_websocket_lasts_through_a_pause(server, serving):
     raw = socket.create_connection(("127.0.0.1", server.port))
-    with connect(f"ws://{serving.get_host(PORT)}/socket", sock=raw, open_timeout=120) as websocket:
+    with connect(f"ws://{serving.get_host(PORT)}/socket", sock=raw, open_timeout=120, ping_interval=None) as websocket:
         websocket.send("before")
         assert websocket.recv(120) == "before"
         serving.pause()
