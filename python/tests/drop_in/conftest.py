@@ -19,10 +19,11 @@ def fla_folders():
 
 
 def pytest_generate_tests(metafunc):
-    if "fla_folder" in metafunc.fixturenames:
-        no_fla = pytest.mark.skip(reason="no FLA in build/peers/ or TERCET_TEST_FLA; ./test installs it")
-        folders = [pytest.param(folder, id=folder.name) for folder in fla_folders()]
-        metafunc.parametrize("fla_folder", folders or [pytest.param(None, marks=no_fla)], scope="module")
+    for name, chosen in (("fla_folder", fla_folders()), ("newest_fla", fla_folders()[-1:])):
+        if name in metafunc.fixturenames:
+            no_fla = pytest.mark.skip(reason="no FLA in build/peers/ or TERCET_TEST_FLA; ./test installs it")
+            folders = [pytest.param(folder, id=folder.name) for folder in chosen]
+            metafunc.parametrize(name, folders or [pytest.param(None, marks=no_fla)], scope="module")
 
 
 class Environment:
