@@ -177,23 +177,36 @@ def _prefill_and_decode(config: Config, length: int, sizes: Sizes, device: torch
 
     with _precision(device):
         first, seconds = _timed(prefill, device)
-        print(
-            f"prefill: {length:,} tokens in pieces of {sizes.piece:,}, {seconds:.1f} s, {length / seconds:,.0f} tokens/s"
-        )
-        before = copy.copy(cache)
+        print(f"prefill: {length:,} tokens in pieces of {sizes.piece:,}, {length / seconds:,.0f} tokens/s")
+        before, routers = copy.copy(cache), list(map(_RecordedRouter, model._routed_experts()))
         (decoded, logits), seconds = _timed(lambda: decode(first), device)
         print(f"decode: {_DECODED} tokens from there, {seconds / _DECODED * 1e3:.2f} ms each")
+        for router in routers:
+            router.replay()
         expected = model(decoded, cache=before).float()
     if device.type == "cuda":
         print(f"peak memory: {torch.cuda.max_memory_allocated() / 2**20:,.0f} MiB")
-    # The median, because rounding sends a few tokens to another expert. NaN anywhere makes it NaN.
-    error = float(((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).median())
+    error = float((logits - expected).norm() / expected.norm())
     is_right = error <= sizes.error_limit
-    verdict = "within" if is_right else "FAILED, not within"
-    print(
-        f"check: decoding's logits differ from a prefill's of those tokens by {error:.1e}: {verdict} {sizes.error_limit}"
-    )
+    verdict = f"{'within' if is_right else 'FAILED, not within'} {sizes.error_limit}"
+    print(f"check: their logits differ by {error:.1e} from those of one piece with the same routing: {verdict}")
     return is_right
+
+
+class _RecordedRouter:
+    """Rounding decides a near tie between experts, so two passes can only be compared if they route alike."""
+
+    def __init__(self, layer: Any) -> None:
+        self._layer, self._route = layer, layer.route
+        self._choices: list[tuple[Tensor, Tensor]] = []
+        layer.route = self._record
+
+    def replay(self) -> None:
+        self._layer.route = lambda _: [torch.cat(parts, dim=1) for parts in zip(*self._choices, strict=True)]
+
+    def _record(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        self._choices.append(self._route(x))
+        return self._choices[-1]
 
 
 def _seeded(config: Config, length: int, device: torch.device) -> tuple[LanguageModel, Tensor]:
