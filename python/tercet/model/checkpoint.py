@@ -59,8 +59,8 @@ def load(path: str | os.PathLike[str]) -> LanguageModel:
             tensors = {name: reader.get_tensor(name) for name in reader.keys()}  # noqa: SIM118 (not a dict)
         tensors = {name: x.float() if x.is_floating_point() else x for name, x in tensors.items()}
         check_finite(tensors)
-        if config.layers > len(tensors):
-            raise ValueError(f"its {len(tensors)} tensors are too few for {config.layers} layers")
+        if (layers := config.layers + (config.vision.layers if config.vision else 0)) > len(tensors):
+            raise ValueError(f"its {len(tensors)} tensors are too few for {layers} layers")
         with torch.device("meta"):
             model = LanguageModel(config)
         model.load_state_dict(tensors, assign=True)

@@ -1,7 +1,9 @@
+import datetime
+import multiprocessing
+
 import pytest
 import torch
 import torch.distributed as dist
-import torch.multiprocessing
 from model_cases import k3_model, relative_error
 
 from tercet.model import LanguageModel
@@ -54,9 +56,15 @@ def test_a_model_without_balancing_still_reports_its_load(changes, shape):
     assert torch.equal(load.routed, load.without_bias)
 
 
-def _rank(rank, store):
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+def run_rank(rank, store):
+    dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(minutes=5), world_size=2, rank=rank)
+    try:
+        compare_with_the_whole_model(rank)
+    finally:
+        dist.destroy_process_group()
+
+
+def compare_with_the_whole_model(rank):
     whole, tokens = k3_model(), torch.randint(32, (2, 30))
     model = LanguageModel(whole.config, expert_group=dist.group.WORLD, max_tokens=30)
     model.load_state_dict(whole.state_dict())
@@ -71,8 +79,11 @@ def _rank(rank, store):
     assert relative_error(own.down.grad, every.down.grad[own.own_experts]) < 1e-4
     torch.testing.assert_close(model.balance_experts(dist.group.WORLD), whole.balance_experts())
     torch.testing.assert_close(biases(model), biases(whole), rtol=0, atol=1e-6)
-    dist.destroy_process_group()
 
 
 def test_two_ranks_that_share_the_experts_compute_and_balance_as_one(tmp_path):
-    torch.multiprocessing.spawn(_rank, (tmp_path / "store",), nprocs=2)
+    other = multiprocessing.get_context("spawn").Process(target=run_rank, args=(1, tmp_path / "store"), daemon=True)
+    other.start()
+    run_rank(0, tmp_path / "store")
+    other.join()
+    assert other.exitcode == 0

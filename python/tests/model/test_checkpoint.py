@@ -20,8 +20,22 @@ def test_a_version_1_checkpoint_gives_the_logits_that_it_always_gave(folder):
     torch.testing.assert_close(logits, torch.tensor(expected["last_logits"]), rtol=0, atol=1e-4)
 
 
-def test_round_trip(tmp_path):
-    model = LanguageModel(load(VERSION_1).config)
+def test_a_version_1_checkpoint_with_every_part_of_k3_gives_the_logits_that_it_always_gave():
+    folder = VERSION_1.with_name("version_1_k3")
+    expected = json.loads((folder / "logits.json").read_text())
+    logits = load(folder)(torch.tensor([expected["tokens"]]), images=torch.tensor([expected["image"]]))[0, -1]
+    torch.testing.assert_close(logits, torch.tensor(expected["last_logits"]), rtol=0, atol=1e-4)
+
+
+def test_a_model_that_the_first_release_can_run_is_saved_with_only_its_settings(tmp_path):
+    source = VERSION_1.with_name("version_1_sparse") / "model.safetensors"
+    before, after = (safetensors.safe_open(file, "pt").metadata() for file in (source, save(load(source), tmp_path)))
+    assert json.loads(after["tercet.config"]) == json.loads(before["tercet.config"])
+
+
+@pytest.mark.parametrize("folder", [VERSION_1, VERSION_1.with_name("version_1_k3")])
+def test_round_trip(tmp_path, folder):
+    model = LanguageModel(load(folder).config)
     path = save(model, tmp_path / "new" / "folder")
     for loaded in (load(path), load(str(path.parent))):
         assert loaded.config == model.config
@@ -53,6 +67,8 @@ def test_saving_replaces_nothing_unasked_and_a_failed_save_keeps_the_old_file(tm
         (None, {}, "not a Tercet checkpoint"),
         ("2", {}, "version 2.*upgrade"),
         ("1", {"towers": 8}, r"lacks \(towers\)"),
+        ("1", {"vision": {"image_token": 0, "frames": 4}}, r"lacks \(vision\.frames\)"),
+        ("1", {"vision": {"image_token": 0, "layers": 10**9}}, "too few"),
         ("1", {"width": 12}, "size mismatch"),
         ("1", {"width": "wide"}, "width must be"),
         ("1", {"layers": 10**9}, "too few"),
