@@ -68,7 +68,9 @@ TEST(HttpClient, KnowsWhetherARequestCanHaveArrived) {
 
   const Listener silent = listen_on("127.0.0.1:0");
   const std::string url = "http://127.0.0.1:" + std::to_string(silent.port);
-  EXPECT_EQ(delivered(http, {.url = url, .timeout = std::chrono::milliseconds(300)}), true);
+  // On a busy machine, the time can run out before the request has left.
+  for (std::chrono::milliseconds timeout(300); delivered(http, {.url = url, .timeout = timeout}) != true; timeout *= 4)
+    ASSERT_LT(timeout, std::chrono::seconds(10));
   EXPECT_TRUE(delivered(http, {.url = url, .cancelled = [] { return true; }}).has_value());
 }
 

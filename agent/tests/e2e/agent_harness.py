@@ -11,10 +11,13 @@ ROOT = Path(__file__).resolve().parents[3]
 PROGRAM = Path(os.environ.get("TERCET_AGENT_PROGRAM") or ROOT / ".venv/bin/tercet-agent")
 SANITIZER_MARKS = ("ERROR: AddressSanitizer", "ERROR: LeakSanitizer", "runtime error:")
 IN_DOUBT, WAITING, GAVE_UP = 3, 4, 5
-QUICK_LINKS = {"debounce": 0, "first_backoff": 0.02, "longest_backoff": 0.1, "patience": 0.5}
+QUICK_LINKS = {"debounce": 0, "first_backoff": 0.02, "longest_backoff": 0.1, "patience": 120}
+IMPATIENT = {"patience": 0.2}  # for a link that stays down
+# For a timeout that must run out, but not before something has begun. The first is enough unless the machine is busy.
+GROWING_TIMEOUTS = (2, 8, 32, 128)
 
 
-def eventually(condition, seconds=60):
+def eventually(condition, seconds=300):
     """Returns the condition's first true value. The limit only keeps a failing test from hanging."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):

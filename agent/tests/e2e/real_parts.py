@@ -1,6 +1,8 @@
 """Real servers and models for the tests of deployment, or a skip that says what is missing."""
 
+import contextlib
 import os
+import random
 import shutil
 import socket
 import subprocess
@@ -33,8 +35,12 @@ def build_meter(folder):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """One that stays free: it lies below those that the kernel gives to the servers of other tests."""
+    lowest_given = int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
+    while True:
+        port = random.SystemRandom().randrange(lowest_given // 3, lowest_given)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def listens(port):

@@ -114,8 +114,8 @@ class ChatHandler(JsonHandler):
 
 
 class BackgroundServer:
-    def __init__(self, handler, host="127.0.0.1"):
-        self.server = ThreadingHTTPServer((host, 0), handler)
+    def __init__(self, handler, host="127.0.0.1", port=0):
+        self.server = ThreadingHTTPServer((host, port), handler)
         self.server.owner = self
         self.origin = f"http://{host}:{self.server.server_port}"
         threading.Thread(target=self.server.serve_forever, args=(0.02,), daemon=True).start()

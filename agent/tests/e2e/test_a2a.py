@@ -21,6 +21,7 @@ from a2a.types import (
 from a2a.utils.errors import TaskNotCancelableError, TaskNotFoundError
 from agent_harness import IN_DOUBT, QUICK_LINKS, Agent, eventually
 from peers import KEY, Served, running_peer
+from real_parts import free_port
 from scripted_model import ScriptedModel, call, results, say, together
 
 
@@ -142,7 +143,7 @@ def caller(tmp_path):
 def test_a_task_outlives_its_server_and_its_caller(agent, model, configure, ledger, caller):
     gate = threading.Event()
     model.script(lambda request: gate.wait(120) and say("noted") if results(request) else call("append", text="once"))
-    served = Served(agent, configure())
+    served = Served(agent, configure(), port=free_port())
     assert "refused the key" in caller(served, key="wrong").communicate()[1]
     first = caller(served)
     eventually(lambda: len(model.requests) == 2)

@@ -11,7 +11,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from agent_harness import IN_DOUBT, WAITING, Agent, eventually
+from agent_harness import IMPATIENT, IN_DOUBT, WAITING, Agent, eventually
+from real_parts import free_port
 from scripted_model import call, results, say, tool_names
 
 
@@ -167,14 +168,12 @@ def test_an_idempotent_call_in_doubt_is_made_again_with_its_key(agent, model, le
 
 
 def test_a_server_that_was_never_reached_holds_up_only_what_needs_it(agent, model, ledger, configure):
-    closed = type(model)()
-    closed.close()
-    far = {"name": "far", "url": closed.origin}
-    assert "mcp:far is down" in agent("run", configure(mcp=[far]), "job", status=WAITING).stderr
+    far = {"name": "far", "url": f"http://127.0.0.1:{free_port()}"}
+    assert "mcp:far is down" in agent("run", configure(mcp=[far], link=IMPATIENT), "job", status=WAITING).stderr
     assert model.requests == []
 
     model.script(call("append", text="local"), call("far_away"))
-    agent("run", configure(mcp=[far, {"command": ledger.command}]), "job", status=WAITING)
+    agent("run", configure(mcp=[far, {"command": ledger.command}], link=IMPATIENT), "job", status=WAITING)
     assert ledger.texts() == ["local"]
     assert "append" in tool_names(model.requests[0])
     assert "mcp:far cannot be reached" in model.requests[0]["messages"][0]["content"]

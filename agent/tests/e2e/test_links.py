@@ -7,8 +7,9 @@ import ssl
 import subprocess
 
 import pytest
-from agent_harness import QUICK_LINKS, WAITING, eventually
+from agent_harness import IMPATIENT, QUICK_LINKS, WAITING, eventually
 from peers import KEY, Served, own_network
+from real_parts import free_port
 from scripted_model import BackgroundServer, JsonHandler, ScriptedModel, call, say
 
 OUTSIDE = "10.77.0.1"  # exists only in the test's own network
@@ -77,24 +78,27 @@ def test_a_site_can_have_its_own_certificate_authority(agent, model, tmp_path):
     context.load_cert_chain(tmp_path / "ca.pem", tmp_path / "key.pem")
     model.server.socket = context.wrap_socket(model.server.socket, server_side=True)
     model.script(say("trusted"))
-    settings = {"model": {"url": model.url.replace("http", "https")}, "link": QUICK_LINKS}
+    settings = {"model": {"url": model.url.replace("http", "https")}, "link": QUICK_LINKS | IMPATIENT}
     assert "certificate" in agent("run", agent.configure(**settings), "task", status=WAITING).stderr
     assert agent("run", agent.configure(**settings, boundary={"ca_file": "ca.pem"}), "task").stdout == "trusted\n"
 
 
 def test_work_goes_on_offline_and_the_outbox_catches_up_in_order(agent, model, configure, ledger, tmp_path):
-    site = Served(agent, "--state", tmp_path / "site")
-    site.stop()
-    outbox = {"url": site.url, "api_key_env": "KEY", "linger": 0.5}
+    port = free_port()
+    outbox = {"url": f"http://127.0.0.1:{port}", "api_key_env": "KEY", "linger": 0.5}
     model.script(call("append", text="a"), call("append", text="b"), say("done"))
     done = agent("run", configure(outbox=outbox), "task", env={"KEY": KEY})
     assert ledger.texts() == ["a", "b"]
     waiting = int(done.stderr.split(" messages wait")[0].split()[-1])
 
-    device = Served(agent, agent.configure(outbox=outbox, link=QUICK_LINKS))  # with no model, it only sends
+    with socket.create_server(("127.0.0.1", port)) as broken:  # so that the device itself has met a failure
+        device = Served(agent, agent.configure(outbox=outbox, link=QUICK_LINKS))  # with no model, it only sends
+        broken.settimeout(300)
+        broken.accept()[0].close()
     eventually(lambda: "offline" in agent("status").stdout)
-    site = Served(agent, "--state", tmp_path / "site", port=site.port)
+    site = Served(agent, "--state", tmp_path / "site", port=port)
     eventually(lambda: "link outbox is online" in device.log.read_text())
+    eventually(lambda: not any(agent.json("status")["outbox"].values()))
     arrived = [(ORDER.index(message["priority"]), message["body"]["position"]) for message in site.inbox()]
     assert arrived == sorted(set(arrived))
     assert len(arrived) == waiting

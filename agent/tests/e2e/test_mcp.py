@@ -4,8 +4,9 @@ import contextlib
 import json
 
 import pytest
-from agent_harness import IN_DOUBT, WAITING
+from agent_harness import GROWING_TIMEOUTS, IMPATIENT, IN_DOUBT, WAITING
 from peers import peer_command, running_peer
+from real_parts import free_port
 from scripted_model import call, results, say, together
 
 ORDER = {"lines": [{"part": "A-1", "count": 2}, {"part": "B-22", "count": 3}], "site": "Köln"}
@@ -67,11 +68,12 @@ def test_tools_are_listed_checked_and_called(agent, model, configure, effects, s
     ],
 )
 def test_a_server_that_dies_or_hangs_leaves_the_call_in_doubt(agent, model, configure, effects, setting, how):
-    model.script(call("end", how=how))
-    with mcp_table(effects, *setting.split()) as table:
-        if how == "hang":
-            table["timeout"] = 3
-        report = agent.json("run", configure(mcp=[table], link={"patience": 60}), "end it", status=IN_DOUBT)
+    for timeout in GROWING_TIMEOUTS if how == "hang" else [120]:
+        model.script(call("end", how=how))
+        with mcp_table(effects, *setting.split()) as table:
+            report = agent.json("run", configure(mcp=[table | {"timeout": timeout}]), "end it", status=IN_DOUBT)
+        if read_effects(effects):
+            break
     assert [effect["key"] for effect in read_effects(effects)] == [report["call_in_doubt"]["id"]]
 
 
@@ -85,15 +87,16 @@ def test_an_idempotent_call_is_repeated_with_its_key(agent, model, configure, ef
 
 def test_a_call_waits_for_its_server_and_survives_a_restart(agent, model, configure, effects):
     with contextlib.ExitStack() as peer:
-        url = peer.enter_context(running_peer("mcp_peer.py", effects, "--port", 0, "--handshake"))
+        port = free_port()
+        url = peer.enter_context(running_peer("mcp_peer.py", effects, "--port", port, "--handshake"))
 
         def restart(_request):  # the new process does not know the session
             peer.close()
-            port = url.split(":")[2].split("/")[0]
             peer.enter_context(running_peer("mcp_peer.py", effects, "--port", port, "--handshake"))
             return call("order", ORDER)
 
         model.script(restart, lambda _request: peer.close() or call("order", ORDER | {"speed": "fast"}))
-        report = agent.json("run", configure(mcp=[{"name": "stores", "url": url}]), "order", status=WAITING)
+        config = configure(mcp=[{"name": "stores", "url": url}], link=IMPATIENT)
+        report = agent.json("run", config, "order", status=WAITING)
     assert "cannot reach the MCP server" in report["reason"]
     assert len(read_effects(effects)) == 1

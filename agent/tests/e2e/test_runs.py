@@ -8,7 +8,8 @@ import signal
 
 import ledger_server
 import pytest
-from agent_harness import GAVE_UP, IN_DOUBT, WAITING, eventually
+from agent_harness import GAVE_UP, IMPATIENT, IN_DOUBT, WAITING, eventually
+from real_parts import free_port
 from scripted_model import (
     BackgroundServer,
     JsonHandler,
@@ -233,7 +234,8 @@ def test_a_local_model_stands_in_and_a_run_with_none_waits(agent, model, configu
     local = ScriptedModel()
     model.script(lambda request: refuse(503, "overloaded"))
     local.script(call("echo", text="a"), *[refuse(503, "loading")] * 1000)
-    assert "overloaded" in agent("run", configure(fallback_model=[{"url": local.url}]), "job", status=WAITING).stderr
+    config = configure(fallback_model=[{"url": local.url}], link=IMPATIENT | {"failures_to_offline": 1})
+    assert "overloaded" in agent("run", config, "job", status=WAITING).stderr
     assert agent.log(kind="decided")[0]["by"] == "fallback_model:1"
     assert {link["name"]: link["state"] for link in agent.json("status")["links"]}["model"] == "offline"
     model.script(say("back"))
@@ -301,7 +303,7 @@ class WordEmbeddings(JsonHandler):
 
 
 def test_a_run_remembers_and_later_runs_are_reminded(agent, model, configure):
-    with contextlib.closing(BackgroundServer(WordEmbeddings)) as embedder:
+    with contextlib.closing(BackgroundServer(WordEmbeddings, port=free_port())) as embedder:
         model.script(call("remember", text="the pump is blue"), call("remember", text="the gate is red"), say("ok"))
         agent("run", configure(embedder={"url": embedder.origin, "name": "words"}), "take notes")
         assert "the gate is red" in agent("recall", "gate", "-k", 1).stdout
@@ -321,12 +323,12 @@ def test_with_the_link_down_an_update_is_kept_and_a_far_tool_can_be_skipped(agen
             request = self.read_json()
             self.send(*((200, ledger_server.answer(str(ledger.file), request)) if "id" in request else (202, "")))
 
-    with contextlib.closing(BackgroundServer(FarTools)) as far:
+    with contextlib.closing(BackgroundServer(FarTools, port=free_port())) as far:
         model.script(say("ok"))
         agent("run", configure(mcp=[{"url": far.origin}]), "learn the tools")
 
     outbox = {"url": far.origin, "tool": True, "linger": 0}
-    config = configure(mcp=[{"url": far.origin}], outbox=outbox, link={"skip_unreachable_tools": True})
+    config = configure(mcp=[{"url": far.origin}], outbox=outbox, link=IMPATIENT | {"skip_unreachable_tools": True})
     model.script(call("append", text="x"), call("send_update", text="cut off"), say("reported"))
     assert "wait in the outbox" in agent("run", config, "write").stderr
     assert "cannot be reached" in results(model.requests[-1])[0]

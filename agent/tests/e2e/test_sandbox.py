@@ -9,7 +9,7 @@ import subprocess
 import sys
 
 import pytest
-from agent_harness import IN_DOUBT, ROOT, eventually
+from agent_harness import GROWING_TIMEOUTS, IN_DOUBT, ROOT, eventually
 from peers import own_network
 from scripted_model import BackgroundServer, JsonHandler, call, results, say
 
@@ -66,7 +66,7 @@ def with_sandbox(configure, sandboxes, monkeypatch):
     monkeypatch.setenv("E2B_API_KEY", sandboxes.key)
 
     def write(tables=None, **settings):
-        return configure(mcp=[], sandbox={"url": sandboxes.url} | settings, link={"patience": 60}, **tables or {})
+        return configure(mcp=[], sandbox={"url": sandboxes.url} | settings, **tables or {})
 
     yield write
     assert machines(sandboxes) == []
@@ -101,20 +101,28 @@ def test_shell_and_files(agent, model, with_sandbox, sandboxes):
         look_at_the_machine,
         call("read_file", path="/missing"),
         call("shell", command=r"printf 'out\377'; echo err >&2; exit 3"),
-        call("shell", command="echo begun; sleep 600"),
         call("shell", command="echo first; head -c 1000000 /dev/zero | tr '\\0' x; echo last"),
         say("done"),
     )
-    agent("run", with_sandbox(timeout=5), "work")
-    _, read, missing, failed, late, long = (record["content"] for record in agent.log(kind="result"))
+    agent("run", with_sandbox(), "work")
+    _, read, missing, failed, long = (record["content"] for record in agent.log(kind="result"))
     assert (seen[0]["state"], seen[0]["allowInternetAccess"]) == ("paused", False)
     assert read == text
     assert "/missing" in missing
     assert sorted(failed) == sorted("out\ufffderr\n[exit status 3]")  # the two streams may overtake each other
-    assert late == "begun\n[the command ran out of time, and was killed]"
     assert long.startswith("first\n")
     assert long.endswith("xlast\n")
     assert f"[{1000011 - 65536} bytes left out]" in long
+
+
+def test_a_command_that_runs_out_of_time_keeps_its_output(agent, model, with_sandbox):
+    note = "[the command ran out of time, and was killed]"
+    for timeout in GROWING_TIMEOUTS:
+        model.script(call("shell", command="echo begun; sleep 600"), say("done"))
+        agent("run", with_sandbox(timeout=timeout), "work")
+        if (result := agent.log(kind="result")[0]["content"]) != note:
+            break
+    assert result == f"begun\n{note}"
 
 
 def test_memory_and_disk_change_once_wherever_the_agent_is_killed(agent, model, with_sandbox, relay):

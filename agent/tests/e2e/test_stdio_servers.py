@@ -43,7 +43,7 @@ def test_a_server_behind_a_launcher_dies_with_the_agent(agent, model, tmp_path):
     with os.fdopen(os.pidfd_open(int((tmp_path / "pid").read_text()))) as server:
         process.kill()
         process.wait()
-        assert select.select([server], [], [], 20)[0], "it could still act, after its call had been settled"
+        assert select.select([server], [], [], 120)[0], "it could still act, after its call had been settled"
     process.communicate()
 
 
@@ -70,7 +70,7 @@ def test_ctrl_c_at_a_terminal_lets_the_call_finish(agent, model, tmp_path):
 def test_a_result_that_is_not_quite_json_is_not_waited_for(agent, configure, tmp_path, result, read):
     (tmp_path / "go").touch()
     (tmp_path / "result").write_bytes(result)
-    assert agent("run", configure(mcp=[{"command": COMMAND, "timeout": 10}]), "act").stdout == read + "\n"
+    assert agent("run", configure(mcp=[{"command": COMMAND, "timeout": 120}]), "act").stdout == read + "\n"
 
 
 def test_a_command_given_as_a_flag_runs_where_it_was_typed(agent, model, tmp_path):

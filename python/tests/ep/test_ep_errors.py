@@ -13,18 +13,19 @@ from ep_ranks import DIED, GLOO, NCCL, PEER, SHARED, on, on_each_device, on_ever
 from tercet import ep
 from tercet.ep import CommunicationError
 
-SHORT_S = 1.0
+SHORT_S = 1.0  # where the outcome is the same however late any rank is
+TOGETHER_S = 10.0  # where two ranks must both arrive in time, and miss a third
 
 
 def make_buffer(backend, ranks=3, **options):
     return ep.Buffer(**{"S": 4, "H": 128, "K": 2, "E": 6, "num_ep_ranks": ranks} | backend.options | options)
 
 
-def hurry(buffer):
+def hurry(buffer, seconds=SHORT_S):
     """Shortens the deadline only now, since processes may start seconds apart."""
     wait_for_all("made")
     channel = buffer._channel
-    channel.group.timeout = channel.transport._timeout = SHORT_S
+    channel.group.timeout = channel.transport._timeout = seconds
     return buffer
 
 
@@ -48,7 +49,7 @@ def lose_rank_one(rank, backend, fate, call):
     buffer = make_buffer(backend)
     rows, _, _, plan = buffer.dispatch(*inputs(backend))
     buffer.check()
-    hurry(buffer)
+    hurry(buffer, TOGETHER_S)
     if rank == 1:
         return os.kill(os.getpid(), signal.SIGKILL) if fate == "killed" else None
     with pytest.raises(CommunicationError, match=f"rank 1 did not reach {call}") as caught:  # noqa: PT012
