@@ -6,4 +6,5 @@ add_executable(tercet-agent bench_command.cpp deployment_commands.cpp inspection
 set_target_properties(tercet-agent PROPERTIES UNITY_BUILD ON)
 target_link_libraries(tercet-agent PRIVATE tercet_agent_deploy tercet_agent_loop CLI11::CLI11)
 tercet_enable_warnings(tercet-agent)
+tercet_use_precompiled(tercet-agent)
 install(TARGETS tercet-agent COMPONENT agent)

@@ -13,7 +13,8 @@ tercet_agent_part(memory
   LIBRARIES tercet_agent_store tercet_agent_http ${TERCET_UTF8PROC} ${TERCET_UCHARDET} ${CMAKE_DL_LIBS})
 target_include_directories(tercet_agent_memory SYSTEM PRIVATE "${TERCET_HNSWLIB_INCLUDE}")
 # The search's inner loop needs the vectoriser, and hnswlib's header may be included only once in a program.
-set_source_files_properties(vector_graph.cpp PROPERTIES COMPILE_OPTIONS -O3 SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(vector_graph.cpp PROPERTIES COMPILE_OPTIONS -O3 SKIP_UNITY_BUILD_INCLUSION ON
+                                                        SKIP_PRECOMPILE_HEADERS ON)
 
 tercet_agent_test(memory
   SOURCES memory_documents_test.cpp memory_long_term_test.cpp memory_store_test.cpp

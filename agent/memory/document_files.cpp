@@ -26,21 +26,21 @@ std::string shown(const Json& value) {
   return value.is_string() ? value.get<std::string>() : dump_json(value);
 }
 
-const Json* field_of(const Json& record, std::initializer_list<std::string_view> names) {
+const Json* first_field(const Json& record, std::initializer_list<std::string_view> names) {
   for (const std::string_view name : names)
     for (const auto& [key, value] : record.items())
       if (equal_in_any_case(trim_space(key), name)) return &value;
   return nullptr;
 }
 
-const Json* id_of(const Json& record) { return record.is_object() ? field_of(record, {"id", "_id"}) : nullptr; }
+const Json* id_of(const Json& record) { return record.is_object() ? first_field(record, {"id", "_id"}) : nullptr; }
 
 // Its title and text, or failing those all of its fields but the id.
-std::string text_of(const Json& record) {
+std::string record_text(const Json& record) {
   if (record.is_string()) return record;
   if (!record.is_object()) throw Error(Fault::invalid, "a record must be an object or a string");
-  const Json* title = field_of(record, {"title"});
-  if (const Json* body = field_of(record, {"text", "content", "body", "page_content"}))
+  const Json* title = first_field(record, {"title"});
+  if (const Json* body = first_field(record, {"text", "content", "body", "page_content"}))
     return (title != nullptr ? shown(*title) + '\n' : "") + shown(*body);
   std::string text;
   for (const auto& [key, value] : record.items())
@@ -62,7 +62,7 @@ std::vector<Document> records_in(std::string_view text, const std::string& sourc
       if (name.empty()) name = "record-" + std::to_string(line_of.size() + 1);
       if (const auto [first, is_new] = line_of.emplace(name, line); !is_new)
         throw Error(Fault::invalid, "line " + std::to_string(first->second) + " already has the id " + name);
-      if (std::string body = text_of(record); is_blank(body))
+      if (std::string body = record_text(record); is_blank(body))
         lines_without_text.push_back(line);
       else
         documents.push_back({std::string(source).append("#").append(name), std::move(body), source});

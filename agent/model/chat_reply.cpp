@@ -33,7 +33,7 @@ std::string message_text(const Json& message) {
   return text;
 }
 
-Json json_or_null(std::string_view text) { return lax_json_or_null(text, kMaxJsonDepth); }
+Json reply_json(std::string_view text) { return lax_json_or_null(text, kMaxJsonDepth); }
 
 // Whether a piece begins other arguments than the whole ones that a call has. A mere repetition is no second call.
 bool opens_another_call(const Json& function, const ToolCall& call) {
@@ -41,7 +41,7 @@ bool opens_another_call(const Json& function, const ToolCall& call) {
   const std::string arguments = given.is_structured() ? dump_json(given) : text_field(function, "arguments");
   const bool repeated = text_field(function, "name") == call.name &&
                         (!arguments.starts_with('{') || call.arguments.starts_with(arguments));
-  return !repeated && json_or_null(call.arguments).is_object();
+  return !repeated && reply_json(call.arguments).is_object();
 }
 
 // One short line that is safe on a terminal.
@@ -71,7 +71,7 @@ ModelFailure sort_failure(std::int64_t status, const std::string& words) {
 }  // namespace
 
 ModelError chat_error(int status, std::string_view body, std::string_view retry_after) {
-  const Json document = json_or_null(body);
+  const Json document = reply_json(body);
   const Json& error = field(document, "error").is_object() ? field(document, "error") : document;
   std::string cause = text_field(error, "message");
   for (const char* other : {"error", "detail"})
@@ -91,7 +91,7 @@ ModelError chat_error(int status, std::string_view body, std::string_view retry_
 }
 
 std::string ReplyAssembler::add(std::string_view json) {
-  const Json document = json_or_null(json);
+  const Json document = reply_json(json);
   if (!field(document, "error").is_null() || field(document, "object") == "error") throw chat_error(0, json);
   const Json& choices = field(document, "choices");
   if (!document.is_object() || !(choices.is_array() || choices.is_null()))

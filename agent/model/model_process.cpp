@@ -50,10 +50,11 @@ ModelProcess::ModelProcess(const std::vector<std::string>& command, const std::f
     throw Error(Fault::invalid, "cannot start the model's server: " + command[0] + " is not installed");
   Launch launch{.program = std::filesystem::absolute(folder / *program), .arguments = command, .folder = folder};
   for (char** entry = environ; *entry != nullptr; ++entry) launch.environment.emplace_back(*entry);
-  auto [stop, stop_end] = make_pipe();
+  auto [stop_signal, stop_end] = make_pipe();
   stop_ = std::move(stop_end);
-  ending_ = std::async(std::launch::async,
-                       [launch = std::move(launch), stop = std::move(stop)] { return keep_running(launch, stop); });
+  ending_ = std::async(std::launch::async, [launch = std::move(launch), stop = std::move(stop_signal)] {
+    return keep_running(launch, stop);
+  });
 }
 
 ModelProcess::~ModelProcess() {

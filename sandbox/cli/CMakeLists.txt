@@ -8,4 +8,5 @@ tercet_sandbox_part(cli
 add_executable(tercet-sandbox main.cpp)
 target_link_libraries(tercet-sandbox PRIVATE tercet_sandbox_cli CLI11::CLI11 spdlog::spdlog)
 tercet_enable_warnings(tercet-sandbox)
+tercet_use_precompiled(tercet-sandbox)
 install(TARGETS tercet-sandbox COMPONENT sandbox)

@@ -263,6 +263,7 @@ void prepare_process() {
 }  // namespace
 }  // namespace tercet::sandbox
 
+// NOLINTNEXTLINE(bugprone-exception-escape): print_failure throws only in making JSON
 int main(int count, char** arguments) {
   try {
     tercet::sandbox::prepare_process();

@@ -18,7 +18,7 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "these structures are written as they lie in memory");
 
-constexpr std::uint64_t kBlockBytes = 4096;
+constexpr std::uint64_t kErofsBlockBytes = 4096;
 constexpr std::uint64_t kSuperblockOffset = 1024;
 constexpr std::uint64_t kInodeSlotBytes = 32;  // an inode's number is its offset in these
 constexpr std::uint64_t kChunkBytes = SpooledFile::kChunkBytes;
@@ -31,7 +31,7 @@ struct Superblock {
   std::uint32_t magic = 0xe0f5e1e2;
   std::uint32_t checksum = 0;
   std::uint32_t compatible_features = 2;  // inodes hold modification times
-  std::uint8_t block_bits = std::countr_zero(kBlockBytes);
+  std::uint8_t block_bits = std::countr_zero(kErofsBlockBytes);
   std::uint8_t extra_slots = 0;
   std::uint16_t root_inode = 0;
   std::uint64_t inodes = 0;
@@ -123,7 +123,7 @@ class ErofsWriter {
     list_inodes(root);
     std::uint64_t end = kSuperblockOffset + sizeof(Superblock);
     for (Inode& inode : inodes_) end = place(inode, end);
-    next_block_ = aligned_to(end, kBlockBytes) / kBlockBytes;
+    next_block_ = aligned_to(end, kErofsBlockBytes) / kErofsBlockBytes;
     for (const Inode& inode : inodes_) write_inode(inode);
 
     const bool chunked = std::ranges::any_of(inodes_, [](const Inode& i) { return i.layout == DataLayout::chunks; });
@@ -133,7 +133,7 @@ class ErofsWriter {
                                         .blocks = static_cast<std::uint32_t>(next_block_),
                                         .incompatible_features = chunked ? kFeatureChunkedFiles : 0});
     write_at(disk_, superblock, kSuperblockOffset);
-    checked(ftruncate(disk_, static_cast<off_t>(next_block_ * kBlockBytes)), "set the size of an image's disk");
+    checked(ftruncate(disk_, static_cast<off_t>(next_block_ * kErofsBlockBytes)), "set the size of an image's disk");
   }
 
  private:
@@ -172,9 +172,9 @@ class ErofsWriter {
     for (std::size_t first = 0, last = 0; first < entries.size(); first = last) {
       for (std::size_t used = 0; last < entries.size(); ++last) {
         used += sizeof(DiskEntry) + entries[last].first.size();
-        if (used > kBlockBytes) break;
+        if (used > kErofsBlockBytes) break;
       }
-      bytes.resize(aligned_to(bytes.size(), kBlockBytes));
+      bytes.resize(aligned_to(bytes.size(), kErofsBlockBytes));
       std::string names;
       for (const auto& [name, node] : std::span(entries).subspan(first, last - first)) {
         const std::size_t name_offset = (last - first) * sizeof(DiskEntry) + names.size();
@@ -194,24 +194,25 @@ class ErofsWriter {
     inode.size = node.is(S_IFDIR) ? encode_folder(inode).size() : node.contents.size + node.link_target.size();
     std::uint64_t length = sizeof(DiskInode) + encode_xattrs(node.attributes.xattrs).size();
     const std::vector<bool>& chunks = node.contents.chunk_has_data;
-    const std::uint64_t tail = inode.size % kBlockBytes;
+    const std::uint64_t tail = inode.size % kErofsBlockBytes;
     if (inode.size >= kChunkBytes && std::ranges::find(chunks, false) != chunks.end()) {
       inode.layout = DataLayout::chunks;
       length += chunks.size() * sizeof kHoleAddress;
-    } else if (tail > 0 && length + tail < kBlockBytes) {
+    } else if (tail > 0 && length + tail < kErofsBlockBytes) {
       inode.layout = DataLayout::blocks_and_tail;
       length += tail;
     }
     // Neither an inode nor its tail may cross into the next block.
     inode.offset = aligned_to(start, kInodeSlotBytes);
-    if (inode.offset % kBlockBytes + length >= kBlockBytes) inode.offset = aligned_to(start, kBlockBytes);
+    if (inode.offset % kErofsBlockBytes + length >= kErofsBlockBytes)
+      inode.offset = aligned_to(start, kErofsBlockBytes);
     return inode.offset + length;
   }
 
   std::uint32_t append_blocks(std::string_view bytes) {
     const std::uint64_t first = next_block_;
-    write_at(disk_, bytes, first * kBlockBytes);
-    next_block_ += aligned_to(bytes.size(), kBlockBytes) / kBlockBytes;
+    write_at(disk_, bytes, first * kErofsBlockBytes);
+    next_block_ += aligned_to(bytes.size(), kErofsBlockBytes) / kErofsBlockBytes;
     return static_cast<std::uint32_t>(first);
   }
 
@@ -225,7 +226,7 @@ class ErofsWriter {
       return {buffer_.data(), count};
     };
     const bool chunked = inode.layout == DataLayout::chunks;
-    const std::uint64_t tail = inode.layout == DataLayout::blocks_and_tail ? inode.size % kBlockBytes : 0;
+    const std::uint64_t tail = inode.layout == DataLayout::blocks_and_tail ? inode.size % kErofsBlockBytes : 0;
     std::string addresses;
     for (std::uint64_t offset = 0; offset < inode.size - tail; offset += kChunkBytes) {
       const bool hole = chunked && !node.contents.chunk_has_data[offset / kChunkBytes];
@@ -239,7 +240,7 @@ class ErofsWriter {
     const FileNode& node = *inode.node;
     if (node.is(S_IFCHR) || node.is(S_IFBLK))
       return (node.device_minor & 0xff) | (node.device_major << 8) | ((node.device_minor & ~0xffU) << 12);
-    if (inode.layout == DataLayout::chunks) return std::countr_zero(kChunkBytes / kBlockBytes);
+    if (inode.layout == DataLayout::chunks) return std::countr_zero(kChunkBytes / kErofsBlockBytes);
     return inode.size > 0 ? static_cast<std::uint32_t>(next_block_) : 0;
   }
 

@@ -34,7 +34,7 @@ class Encoder {
     if constexpr (std::is_integral_v<Value> || std::is_enum_v<Value>) {
       bytes_.append(reinterpret_cast<const char*>(&value), sizeof value);
     } else if constexpr (!std::is_empty_v<Value>) {
-      std::apply([this](const auto&... field) { (put(field), ...); }, Value::fields(value));
+      std::apply([&](const auto&... field) { (put(field), ...); }, Value::fields(value));
     }
   }
   void put(const std::string& text) {
@@ -60,7 +60,7 @@ class Encoder {
   template <class... Kinds>
   void put(const std::variant<Kinds...>& value) {
     put(static_cast<std::uint8_t>(value.index()));
-    std::visit([this](const auto& held) { put(held); }, value);
+    std::visit([&](const auto& held) { put(held); }, value);
   }
 
   std::string take() { return std::move(bytes_); }
@@ -81,7 +81,7 @@ class Decoder {
     } else if constexpr (std::is_integral_v<Value>) {
       take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
     } else if constexpr (!std::is_empty_v<Value>) {
-      std::apply([this](auto&... field) { (get(field), ...); }, Value::fields(value));
+      std::apply([&](auto&... field) { (get(field), ...); }, Value::fields(value));
     }
   }
   void get(bool& flag) { flag = choice(2) == 1; }
