@@ -70,7 +70,7 @@ def import_kimi_linear(directory: str | os.PathLike[str], *, dtype: torch.dtype 
         with contextlib.ExitStack() as files:
             readers = [files.enter_context(safetensors.safe_open(path, "pt")) for path in _weight_files(folder)]
             stored = {_plain_name(name): (reader, name) for reader in readers for name in reader.keys()}  # noqa: SIM118
-            config = kimi_linear_config.read(json.loads((folder / "config.json").read_bytes()), len(stored))
+            config = kimi_linear_config.read(_read_json(folder / "config.json"), len(stored))
             with torch.device("meta"):
                 model = LanguageModel(config)
             is_stacked = any(name.endswith((".conv1d.weight", ".gate_up_proj")) for name in stored)
@@ -173,12 +173,19 @@ def _check_shapes(views: _Views, stored: dict[str, tuple[Any, str]]) -> None:
         raise ValueError(f"config.json has no place for the tensor {stored[min(unused)][1]}")
 
 
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path.name} is not JSON: {error}") from error
+
+
 def _weight_files(folder: Path) -> list[Path]:
     if (folder / "model.safetensors").is_file():
         return [folder / "model.safetensors"]
     if not (folder / _INDEX).is_file():
         raise FileNotFoundError(f"{folder} has neither model.safetensors nor {_INDEX}")
-    index = json.loads((folder / _INDEX).read_bytes())
+    index = _read_json(folder / _INDEX)
     if not isinstance(index, dict) or not isinstance(index.get("weight_map"), dict):
         raise ValueError(f"{_INDEX} has no weight_map")
     names = sorted(set(index["weight_map"].values()))
@@ -193,7 +200,7 @@ def _write_weights(views: _Views, item_bytes: int, folder: Path) -> None:
     for name, view in views.items():
         shards.setdefault(total // _SHARD_BYTES, []).append(name)
         total += view.shape.numel() * item_bytes
-    files = {}
+    files: dict[str, str] = {}
     for number, names in enumerate(shards.values(), 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
         safetensors.torch.save_file({name: views[name].clone() for name in names}, folder / file, {"format": "pt"})

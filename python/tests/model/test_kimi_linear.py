@@ -153,7 +153,7 @@ def test_a_checkpoint_that_would_be_misread_is_refused(saved, tmp_path, changes,
         import_kimi_linear(tmp_path)
 
 
-def test_a_missing_file_is_named(saved, tmp_path):
+def test_a_missing_or_damaged_file_is_named(saved, tmp_path):
     with pytest.raises(FileNotFoundError, match=r"no config\.json"):
         import_kimi_linear(tmp_path)
     shutil.copy(saved / "config.json", tmp_path)
@@ -161,6 +161,9 @@ def test_a_missing_file_is_named(saved, tmp_path):
         import_kimi_linear(tmp_path)
     (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"x": "part-2.safetensors"}}')
     with pytest.raises(FileNotFoundError, match=r"lacks part-2\.safetensors"):
+        import_kimi_linear(tmp_path)
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": ')
+    with pytest.raises(ValueError, match=r"index\.json is not JSON"):
         import_kimi_linear(tmp_path)
 
 
