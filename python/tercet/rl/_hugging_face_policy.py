@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from tercet.rl._episode import Episode, Reply, since_last_reply, tool_call
+from tercet.rl._episode import Episode, Message, Reply, since_last_reply, tool_call
 
 PREFACE = """\
 You work in a Linux shell. To run a command, reply with one block like this, and wait for its output:
@@ -101,11 +101,13 @@ class HuggingFacePolicy:
         for prompt, tokens, scores in zip(prompts, output[:, width:].tolist(), logprobs, strict=True):
             length = next((index + 1 for index, token in enumerate(tokens) if token in self._ends), len(tokens))
             text = self._tokenizer.decode(tokens[:length], skip_special_tokens=True)
-            calls = {"tool_calls": [tool_call(block[1].strip())]} if (block := _BLOCK.search(text)) else {}
-            replies.append(
-                Reply({"role": "assistant", "content": text} | calls, prompt, tokens[:length], scores[:length])
-            )
+            replies.append(Reply(_message(text), prompt, tokens[:length], scores[:length]))
         return replies
+
+
+def _message(text: str) -> Message:
+    calls = {"tool_calls": [tool_call(block[1].strip())]} if (block := _BLOCK.search(text)) else {}
+    return {"role": "assistant", "content": text} | calls
 
 
 class _Recorder:

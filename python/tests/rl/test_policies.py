@@ -7,7 +7,7 @@ import pytest
 import torch
 from rl_episodes import begin, save_small_model, take_turn
 
-from tercet.rl import HuggingFacePolicy, OpenAIPolicy, Reply, TercetPolicy, _openai_policy
+from tercet.rl import HuggingFacePolicy, OpenAIPolicy, Reply, TercetPolicy, _hugging_face_policy, _openai_policy
 from tercet.rl._episode import command_of
 from tercet.train import chat
 
@@ -88,6 +88,18 @@ def test_a_hugging_face_prompt_follows_the_template_and_output_cannot_forge_a_tu
     )
     assert prompt.count(tokenizer.eos_token_id) == 3
     assert policy.act([begin("x" * 200)])[0].message["content"] == "[the model's context is full]"
+
+
+@pytest.mark.parametrize(
+    ("text", "commands"),
+    [
+        ("I look.\n```sh \r\ncd a\nls\n```\nThen:\n```bash\npwd\n```", ["cd a\nls"]),
+        ("```python\nprint(1)\n```", []),
+        ("```bash\nrm -r build/", []),
+    ],
+)
+def test_only_the_first_whole_shell_block_is_run(text, commands):
+    assert [command_of(call) for call in _hugging_face_policy._message(text).get("tool_calls", ())] == commands
 
 
 @contextlib.contextmanager

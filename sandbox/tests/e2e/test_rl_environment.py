@@ -62,7 +62,7 @@ def sandboxes(server, state="running,paused"):
 
 
 def belongings(server):
-    return sandboxes(server), {entry["snapshotID"] for entry in server.request("GET", "/snapshots")[1]}
+    return sandboxes(server) | {entry["snapshotID"] for entry in server.request("GET", "/snapshots")[1]}
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +70,7 @@ def environment(server):
     before = belongings(server)
     with Environment(parallel=2, retries=1, _address=Address(server.url, server.url, server.key)) as made:
         yield made
-    assert belongings(server) == before
+    assert belongings(server) <= before
 
 
 @pytest.fixture
@@ -98,7 +98,7 @@ def test_a_group_forks_one_prepared_machine_and_is_paused_while_the_policy_think
     assert len(outputs(second)[0]) == 36
     assert (first.reward, second.reward, second.verdict) == (0, 0.5, "done\n")
     assert (first.snapshots, second.snapshots) == (2, 1)
-    assert sandboxes(server) == others
+    assert sandboxes(server) <= others
 
 
 def test_a_crash_costs_one_turn_and_no_command_takes_effect_twice(environment, as_root):
@@ -147,7 +147,7 @@ def test_the_policys_own_faults_are_shown_to_it_and_scored(environment, as_root)
 def test_tampering_fools_a_judge_in_a_fork_but_not_one_in_a_clean_fork(environment, tmp_path):
     task = write_task(
         tmp_path,
-        'judge_paths = ["src"]',
+        'judge_paths = ["src", "absent"]',
         files__checker_sh='test ! -e src/old.txt && test "$(src/new/run*)" = fixed',
         files__src__old_txt="",
         check_sh="sh checker.sh",

@@ -46,6 +46,7 @@ def model(tmp_path_factory):
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(made(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten()).backward()
         optimizer.step()
+    made.head.weight.data *= 2  # so that it never strays
     yield save(made, tmp_path_factory.mktemp("model")).parent
     torch.set_num_threads(threads)
 
