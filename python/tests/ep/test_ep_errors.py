@@ -52,7 +52,9 @@ def lose_rank_one(rank, backend, fate, call):
     hurry(buffer, TOGETHER_S)
     if rank == 1:
         return os.kill(os.getpid(), signal.SIGKILL) if fate == "killed" else None
-    with pytest.raises(CommunicationError, match=f"rank 1 did not reach {call}") as caught:  # noqa: PT012
+    # Ranks that share memory can see a death before their deadline.
+    how = "(ended without finishing|did not reach)" if (backend, fate) == (SHARED, "killed") else "did not reach"
+    with pytest.raises(CommunicationError, match=f"rank 1 {how} {call}") as caught:  # noqa: PT012
         buffer.dispatch(*inputs(backend)) if call == "dispatch" else buffer.combine(plan, rows)
         buffer.check()
     with pytest.raises(CommunicationError, match="make a new Buffer"):
