@@ -1,6 +1,7 @@
 # Sets TERCET_HAS_CUDA and TERCET_CUTLASS_INCLUDE_DIR, and enables the CUDA language where the toolchain allows.
 
 set(TERCET_MINIMUM_CUDA 12.3)
+set(TERCET_GPUS native CACHE STRING "GPUs that get machine code of the portable kernels: native, or such as 80,90,100,120")
 
 # Sets `result` to the reason why the CUDA kernels cannot be built; to nothing if they can.
 function(tercet_find_cuda_obstacle result)
@@ -80,4 +81,26 @@ endif()
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_STANDARD_REQUIRED ON)
 find_package(CUDAToolkit REQUIRED)
-message(STATUS "Tercet: building for the CPU and for Hopper GPUs, with CUDA ${CUDAToolkit_VERSION}")
+
+if(TERCET_GPUS STREQUAL "native")
+  string(REGEX MATCHALL "[89][0-9]|1[0-9][0-9]" TERCET_PORTABLE_GPUS "${CMAKE_CUDA_ARCHITECTURES_NATIVE}")
+else()
+  string(REPLACE "," ";" TERCET_PORTABLE_GPUS "${TERCET_GPUS}")
+endif()
+if(NOT TERCET_PORTABLE_GPUS)
+  set(TERCET_PORTABLE_GPUS 80)
+endif()
+
+# tercet_portable_cuda(TARGET [ARCHITECTURES...]) compiles once, for compute capability 8.0. That becomes machine code
+# for TERCET_GPUS and the further architectures; the driver translates it for any other GPU when it is first used.
+function(tercet_portable_cuda target)
+  set(architectures ${TERCET_PORTABLE_GPUS} ${ARGN})
+  list(REMOVE_DUPLICATES architectures)
+  list(TRANSFORM architectures PREPEND -gencode=arch=compute_80,code=sm_)
+  set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES OFF)
+  target_compile_options(
+    ${target} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${architectures};-gencode=arch=compute_80,code=compute_80>")
+endfunction()
+
+message(STATUS "Tercet: building with CUDA ${CUDAToolkit_VERSION} for the CPU, for Hopper, and portably for GPUs of "
+               "compute capability ${TERCET_PORTABLE_GPUS}")

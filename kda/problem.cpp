@@ -74,6 +74,12 @@ class Argument {
     }
   }
 
+  void expect_integer() const {
+    if (view_->dtype != DType::int32 && view_->dtype != DType::int64) {
+      refuse(name_, "be int32 or int64", name_of(view_->dtype));
+    }
+  }
+
   /// Threads would race on the shared elements of a broadcast output.
   void expect_writable() const {
     const auto sizes = shape();
@@ -136,8 +142,7 @@ void expect_dt_bias(const Problem& problem, const Argument& argument) {
 }
 
 void expect_state(const Problem& problem, const Argument& argument) {
-  argument.expect_shape("[N, HV, K, V]",
-                        {problem.sequences, problem.value_heads, problem.key_size, problem.value_size});
+  argument.expect_shape("[N, HV, K, V]", {problem.states, problem.value_heads, problem.key_size, problem.value_size});
   argument.expect_type(DType::float32);
 }
 
@@ -151,9 +156,7 @@ std::int64_t count_sequences(const Inputs& inputs) {
   if (boundaries.shape[0] < 1) {
     refuse("cu_seqlens", "have shape [N + 1], with at least one boundary", "[0]");
   }
-  if (boundaries.dtype != DType::int32 && boundaries.dtype != DType::int64) {
-    refuse("cu_seqlens", "be int32 or int64", name_of(boundaries.dtype));
-  }
+  Argument("cu_seqlens", boundaries).expect_integer();
   if (batch != 1) {
     refuse("cu_seqlens", "come with a batch size of 1 (pack the sequences along T)", "B = " + std::to_string(batch));
   }
@@ -171,6 +174,12 @@ Problem measure(const Inputs& inputs, const Options& options) {
   problem.batch = inputs.q.shape[0];
   problem.tokens = inputs.q.shape[1];
   problem.sequences = count_sequences(inputs);
+  problem.states = problem.sequences;
+  if (inputs.slots.own.present()) {
+    const Argument pool("initial_state (the pool)", inputs.initial_state);
+    pool.expect_rank("[S, HV, K, V]", 4);
+    problem.states = pool.positive_size("S", 0);
+  }
   problem.key_heads = q.positive_size("H", 2);
   problem.key_size = q.positive_size("K", 3);
   problem.value_heads = v.positive_size("HV", 2);
@@ -185,6 +194,58 @@ void check_options(const Problem& problem, const Options& options) {
   }
   if (options.gate == Gate::bounded && (!std::isfinite(options.lower_bound) || options.lower_bound >= 0)) {
     refuse("lower_bound", "be negative and finite", std::to_string(options.lower_bound));
+  }
+}
+
+/// Checks [N] or [N, M] indices, if there are any.
+void check_indices(const Problem& problem, std::string_view name, const TensorView& view, bool has_columns) {
+  if (!view.present()) {
+    return;
+  }
+  const Argument indices(name, view);
+  if (has_columns) {
+    indices.expect_rank("[N, M]", 2);
+    indices.expect_shape("[N, M]", {problem.sequences, indices.positive_size("M", 1)});
+  } else {
+    indices.expect_shape("[N]", {problem.sequences});
+  }
+  indices.expect_integer();
+}
+
+void check_slots(const Problem& problem, const Slots& slots) {
+  if (!slots.own.present() &&
+      (slots.accepted_tokens.present() || slots.initial.present() || slots.save_slots.present())) {
+    refuse("slots", "be given, since other indices into a pool are", "none");
+  }
+  check_indices(problem, "slots", slots.own, slots.own.rank > 1);
+  check_indices(problem, "num_accepted_tokens", slots.accepted_tokens, false);
+  check_indices(problem, "initial_slots", slots.initial, false);
+  check_indices(problem, "save_slots", slots.save_slots, true);
+  check_indices(problem, "save_positions", slots.save_positions, true);
+  if (slots.save_slots.present()) {
+    Argument("save_positions", slots.save_positions)
+        .expect_shape("of save_slots", {problem.sequences, slots.save_slots.shape[1]});
+  } else if (slots.save_positions.present()) {
+    refuse("save_slots", "be given, since save_positions is", "none");
+  }
+}
+
+void check_kind_of_outputs(const Inputs& inputs, const Outputs& outputs, bool recurrent) {
+  const Slots& slots = inputs.slots;
+  if (recurrent && outputs.intermediate_states.present()) {
+    refuse("intermediate_states", "be absent, since only chunk_forward writes them", "a tensor");
+  }
+  if (recurrent && slots.save_slots.present()) {
+    refuse("save_slots", "be absent, since only chunk_forward writes them", "a tensor");
+  }
+  if (!recurrent && slots.own.rank > 1) {
+    refuse("slots", "have shape [N], since only recurrent_forward keeps each token's state", "two dimensions");
+  }
+  if (slots.own.present() && !outputs.final_state.present()) {
+    refuse("final_state", "be a pool, since slots are given", "none");
+  }
+  if (slots.own.present() && outputs.intermediate_states.present()) {
+    refuse("intermediate_states", "be absent, since slots are given (use save_slots)", "a tensor");
   }
 }
 
@@ -244,11 +305,13 @@ Problem check_inputs(const Inputs& inputs, const Options& options) {
   if (inputs.initial_state.present()) {
     expect_state(problem, {"initial_state", inputs.initial_state});
   }
+  check_slots(problem, inputs.slots);
   check_options(problem, options);
   return problem;
 }
 
-void check_outputs(const Problem& problem, const Inputs& inputs, const Outputs& outputs) {
+void check_outputs(const Problem& problem, const Inputs& inputs, const Outputs& outputs, bool recurrent) {
+  check_kind_of_outputs(inputs, outputs, recurrent);
   const Argument o("o", outputs.o);
   expect_values(problem, o, inputs.q.dtype);
   o.expect_writable();
@@ -271,6 +334,9 @@ void check_outputs(const Problem& problem, const Inputs& inputs, const Outputs& 
 
 void check_gradients(const Problem& problem, const Inputs& inputs, const OutputGradients& output_gradients,
                      const InputGradients& input_gradients) {
+  if (inputs.slots.own.present()) {
+    refuse("slots", "be absent, since a pool has no gradient", "a tensor");
+  }
   const DType type = inputs.q.dtype;
   expect_values(problem, {"the gradient of o", output_gradients.o}, type);
   if (output_gradients.final_state.present()) {

@@ -15,6 +15,7 @@ struct Problem {
   std::int64_t batch = 0;
   std::int64_t tokens = 0;
   std::int64_t sequences = 0;
+  std::int64_t states = 0;  ///< the pool's size, or else `sequences`
   int key_heads = 0;
   int value_heads = 0;
   int key_size = 0;
@@ -23,7 +24,8 @@ struct Problem {
 };
 
 Problem check_inputs(const Inputs& inputs, const Options& options);
-void check_outputs(const Problem& problem, const Inputs& inputs, const Outputs& outputs);
+/// `recurrent` says which of the two forward kernels is called, since each has outputs that the other lacks.
+void check_outputs(const Problem& problem, const Inputs& inputs, const Outputs& outputs, bool recurrent);
 void check_gradients(const Problem& problem, const Inputs& inputs, const OutputGradients& output_gradients,
                      const InputGradients& input_gradients);
 void check_workspace(Workspace workspace, std::size_t needed_bytes);

@@ -29,7 +29,7 @@ class BackwardPass {
   void run(const OutputGradients& from, const InputGradients& to, ParameterGradients parameters) {
     const Columns columns{0, task_->problem->value_size};
     const Index spans = divide_up(task_->sequence.length, kSpanTokens);
-    load_state(*task_, task_->inputs->initial_state, columns, scratch_->state);
+    load_state(*task_, task_->initial_state(), columns, scratch_->state);
     for (Index span = 0; span + 1 < spans; ++span) {
       copy(scratch_->state, state_, checkpoint(span));
       for (Index chunk = 0; chunk < kSpanChunks; ++chunk) {
@@ -38,7 +38,7 @@ class BackwardPass {
       }
     }
 
-    load_state(*task_, from.final_state, columns, scratch_->state_gradient);
+    load_state(*task_, task_->state(from.final_state, task_->number), columns, scratch_->state_gradient);
     fill({parameters.a_log, 0}, {1, state_.rows}, 0.0F);
     fill({parameters.dt_bias, 0}, {1, state_.rows}, 0.0F);
     for (Index span = spans - 1; span >= 0; --span) {
@@ -49,7 +49,7 @@ class BackwardPass {
         reverse(range_of(span, chunk), scratch_->span[chunk], from, to, parameters);
       }
     }
-    store_state(*task_, scratch_->state_gradient, columns, to.initial_state);
+    store_state(*task_, scratch_->state_gradient, columns, task_->state(to.initial_state, task_->number));
   }
 
  private:

@@ -12,8 +12,17 @@ namespace tercet::kda::cpu {
 namespace {
 
 Task task_at(const Plan& plan, const Inputs& inputs, const Options& options, Index index) {
-  const Index slot = index / plan.problem.value_heads;
-  return {&plan.problem, &inputs, &options, plan.sequences[slot], slot, index % plan.problem.value_heads};
+  const Index number = index / plan.problem.value_heads;
+  return {
+      &plan.problem, &inputs, &options, &plan.slots, plan.sequences[number], number, index % plan.problem.value_heads};
+}
+
+void write_zeros(const Task& task, Columns columns, const TensorView& o) {
+  for (Index token = 0; token < task.sequence.length; ++token) {
+    for (Index column = 0; column < columns.count; ++column) {
+      task.tokens(o)[token].set(columns.first + column, 0);
+    }
+  }
 }
 
 /// The [B, T, HV, K] view of each value head's share of q's or k's gradient.
@@ -88,14 +97,17 @@ std::size_t recurrent_forward_workspace_bytes(const Inputs& inputs, const Option
 void chunk_forward(const Inputs& inputs, const Options& options, const Outputs& outputs, Workspace workspace,
                    int threads) {
   Plan plan = make_plan(Pass::chunk_forward, inputs, options, threads);
-  check_outputs(plan.problem, inputs, outputs);
+  check_outputs(plan.problem, inputs, outputs, false);
   bind_plan(plan, inputs, workspace, outputs.intermediate_states.present() ? outputs.state_interval : kChunkTokens);
   const Kernels& kernels = active_kernels();
   parallel_for(plan.team, plan.tasks * plan.slices, [&](int worker, Index item) {
     const Index first = item % plan.slices * plan.slice_columns;
     const Columns columns{first, std::min(plan.slice_columns, plan.problem.value_size - first)};
-    kernels.chunk_forward(task_at(plan, inputs, options, item / plan.slices), columns, outputs,
-                          plan.scratch_of<ForwardScratch>(worker));
+    if (const Task task = task_at(plan, inputs, options, item / plan.slices); plan.slots.is_padding(task.number)) {
+      write_zeros(task, columns, outputs.o);
+    } else {
+      kernels.chunk_forward(task, columns, outputs, plan.scratch_of<ForwardScratch>(worker));
+    }
   });
 }
 
@@ -126,14 +138,15 @@ void chunk_backward(const Inputs& inputs, const Options& options, const OutputGr
 void recurrent_forward(const Inputs& inputs, const Options& options, const Outputs& outputs, Workspace workspace,
                        int threads) {
   Plan plan = make_plan(Pass::recurrent_forward, inputs, options, threads);
-  check_outputs(plan.problem, inputs, outputs);
-  if (outputs.intermediate_states.present()) {
-    refuse("intermediate_states", "be absent, since only chunk_forward writes them", "a tensor");
-  }
+  check_outputs(plan.problem, inputs, outputs, true);
   bind_plan(plan, inputs, workspace);
   const Kernels& kernels = active_kernels();
-  parallel_for(plan.team, plan.tasks, [&](int worker, Index task) {
-    kernels.recurrent_forward(task_at(plan, inputs, options, task), outputs, plan.scratch_of<RecurrentScratch>(worker));
+  parallel_for(plan.team, plan.tasks, [&](int worker, Index item) {
+    if (const Task task = task_at(plan, inputs, options, item); plan.slots.is_padding(task.number)) {
+      write_zeros(task, {0, plan.problem.value_size}, outputs.o);
+    } else {
+      kernels.recurrent_forward(task, outputs, plan.scratch_of<RecurrentScratch>(worker));
+    }
   });
 }
 

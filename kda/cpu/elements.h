@@ -80,6 +80,7 @@ struct Rows {
   Row first;
   Index stride = 0;
 
+  [[nodiscard]] bool present() const { return first.data != nullptr; }
   [[nodiscard]] Row operator[](Index row) const { return first.shifted(row * stride); }
   [[nodiscard]] Rows from(Index row, Index column = 0) const { return {(*this)[row].from(column), stride}; }
   [[nodiscard]] Rows transposed() const { return {{first.data, first.dtype, stride}, first.stride}; }

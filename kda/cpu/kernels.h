@@ -5,6 +5,7 @@
 #include "cpu/elements.h"
 #include "cpu/scratch.h"
 #include "problem.h"
+#include "slot_table.h"
 
 // The vector kernels, compiled once per instruction set. Each runs one task on one thread.
 
@@ -22,8 +23,9 @@ struct Task {
   const Problem* problem = nullptr;
   const Inputs* inputs = nullptr;
   const Options* options = nullptr;
+  const SlotTable* slots = nullptr;
   Sequence sequence;
-  Index slot = 0;  ///< the sequence's index among the states
+  Index number = 0;  ///< the sequence's, in the batch
   Index head = 0;
 
   [[nodiscard]] Index key_head() const { return head / (problem->value_heads / problem->key_heads); }
@@ -35,7 +37,15 @@ struct Task {
   [[nodiscard]] Row scalars(const TensorView& view) const {
     return scalars_of(view, sequence.batch, sequence.first_token, head);
   }
-  [[nodiscard]] Rows state(const TensorView& view) const { return state_of(view, slot, head); }
+
+  /// Its data is null if the view is absent or the slot is none.
+  [[nodiscard]] Rows state(const TensorView& view, Index slot) const {
+    return view.present() && slot != kNoSlot ? state_of(view, slot, head) : Rows{};
+  }
+  [[nodiscard]] Rows initial_state() const { return state(inputs->initial_state, slots->initial_slot(number)); }
+  [[nodiscard]] Rows final_state(const Outputs& outputs) const {
+    return state(outputs.final_state, slots->final_slot(number, sequence.length == 0));
+  }
 };
 
 /// Some of V's channels, which do not depend on the others.

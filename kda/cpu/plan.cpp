@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 namespace tercet::kda::cpu {
 namespace {
@@ -99,12 +100,39 @@ void check_boundaries(const Problem& problem, const TensorView& boundaries) {
   }
 }
 
+void check_at_most(std::string_view name, const IndexTable& table, Index sequence, Index most, std::string_view limit) {
+  for (int column = 0; column < table.columns; ++column) {
+    if (const Index value = table.at(sequence, column); value > most) {
+      refuse(name, "be at most " + std::to_string(most) + ", " + std::string(limit),
+             std::to_string(value) + " for sequence " + std::to_string(sequence));
+    }
+  }
+}
+
+void check_slot_values(const SlotTable& slots, Index sequence, Index length) {
+  const Index last_slot = slots.pool_size - 1;
+  check_at_most("slots", slots.own, sequence, last_slot, "the pool's last slot");
+  check_at_most("initial_slots", slots.initial, sequence, last_slot, "the pool's last slot");
+  check_at_most("save_slots", slots.save_slots, sequence, last_slot, "the pool's last slot");
+  check_at_most("save_positions", slots.save_positions, sequence, length, "the sequence's length");
+  check_at_most("num_accepted_tokens", slots.accepted_tokens, sequence, slots.own.columns, "the slots of a sequence");
+  if (slots.accepted_tokens.present() && slots.accepted_tokens.at(sequence) < 1) {
+    refuse("num_accepted_tokens", "be at least 1",
+           std::to_string(slots.accepted_tokens.at(sequence)) + " for sequence " + std::to_string(sequence));
+  }
+  if (slots.per_token && length > slots.own.columns && !slots.is_padding(sequence)) {
+    refuse("slots", "have a column for each of the " + std::to_string(length) + " tokens of a sequence",
+           std::to_string(slots.own.columns));
+  }
+}
+
 }  // namespace
 
 Plan make_plan(Pass pass, const Inputs& inputs, const Options& options, int threads) {
   Plan plan;
   plan.pass = pass;
   plan.problem = check_inputs(inputs, options);
+  plan.slots = SlotTable::of(inputs);
   check_limits(plan.problem, inputs, threads);
   divide_work(plan, threads);
   lay_out(plan, Arena());
@@ -126,6 +154,9 @@ void bind_plan(Plan& plan, const Inputs& inputs, Workspace workspace, Index stat
       sequence.batch = 0;
       sequence.first_token = boundary(boundaries, index);
       sequence.length = boundary(boundaries, index + 1) - sequence.first_token;
+    }
+    if (plan.slots.own.present()) {
+      check_slot_values(plan.slots, index, sequence.length);
     }
     plan.sequences[index] = sequence;
     states += divide_up(sequence.length, state_interval);

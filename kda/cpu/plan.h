@@ -15,6 +15,7 @@ enum class Pass : std::uint8_t { chunk_forward, chunk_backward, recurrent_forwar
 struct Plan {
   Pass pass = Pass::chunk_forward;
   Problem problem;
+  SlotTable slots;
   Team team;
   Index tasks = 0;
   /// With fewer tasks than threads, chunk_forward cuts each into slices of V.
@@ -40,7 +41,7 @@ struct Plan {
 /// Checks the inputs' shapes and types. The plan's pointers are null until it is bound.
 Plan make_plan(Pass pass, const Inputs& inputs, const Options& options, int threads);
 
-/// Checks the workspace and the values of cu_seqlens, and lists the sequences.
+/// Checks the workspace and the values of cu_seqlens and the slots, and lists the sequences.
 void bind_plan(Plan& plan, const Inputs& inputs, Workspace workspace, Index state_interval = kChunkTokens);
 
 }  // namespace tercet::kda::cpu

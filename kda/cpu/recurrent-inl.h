@@ -96,51 +96,44 @@ inline void step_value_first(const Step step, Extent state) {
 /// Where a task's state is, in the order of its memory, from the first step to the last.
 class DecodingState {
  public:
-  DecodingState(const Task& task, const TensorView& final_state, Matrix scratch) : current_(scratch), next_(scratch) {
-    const TensorView& initial_state = task.inputs->initial_state;
-    const TensorView& model = initial_state.present() ? initial_state : final_state;
+  DecodingState(const Task& task, const Outputs& outputs, Matrix scratch) : scratch_(scratch), current_(scratch) {
+    const TensorView& model = task.inputs->initial_state.present() ? task.inputs->initial_state : outputs.final_state;
     value_first_ = model.strides[2] == 1 && model.strides[3] != 1;
     const Index keys = task.problem->key_size;
     const Index values = task.problem->value_size;
     extent_ = value_first_ ? Extent{values, keys} : Extent{keys, values};
 
-    if (!initial_state.present()) {
+    if (const Rows rows = in_memory_order(task.initial_state()); !rows.present()) {
       fill(scratch, {extent_.rows, padded(extent_.columns)}, 0.0F);
-    } else if (const Rows rows = rows_of(task, initial_state); is_dense(rows)) {
+    } else if (is_dense(rows)) {
       current_ = {static_cast<float*>(rows.first.data), rows.stride};
     } else {
       load_rows(rows, extent_, scratch);
     }
-    if (final_state.present()) {
-      final_ = rows_of(task, final_state);
-    }
   }
 
-  void take(Step step, bool last) {
-    if (last && is_dense(final_)) {
-      next_ = {static_cast<float*>(final_.first.data), final_.stride};
-    }
+  /// Leaves the new state in `destination` too, if that is present.
+  void take(Step step, Rows destination) {
+    const Rows rows = in_memory_order(destination);
     step.from = current_;
-    step.to = next_;
+    step.to = is_dense(rows) ? Matrix{static_cast<float*>(rows.first.data), rows.stride} : scratch_;
     if (value_first_) {
       step_value_first(step, extent_);
     } else {
       step_key_first(step, extent_);
     }
-    current_ = next_;
+    current_ = step.to;
+    copy_to(destination);
   }
 
-  void finish() const {
-    const bool written = current_.data == final_.first.data;
-    if (final_.first.data != nullptr && !written) {
-      store_rows(current_, extent_, final_);
+  void copy_to(Rows destination) const {
+    if (destination.present() && destination.first.data != current_.data) {
+      store_rows(current_, extent_, in_memory_order(destination));
     }
   }
 
  private:
-  [[nodiscard]] Rows rows_of(const Task& task, const TensorView& view) const {
-    return value_first_ ? task.state(view).transposed() : task.state(view);
-  }
+  [[nodiscard]] Rows in_memory_order(Rows state) const { return value_first_ ? state.transposed() : state; }
 
   [[nodiscard]] bool is_dense(Rows rows) const {
     return vector_columns(rows.first, extent_.columns) == extent_.columns;
@@ -148,15 +141,19 @@ class DecodingState {
 
   bool value_first_ = false;
   Extent extent_{};
+  Matrix scratch_;
   Matrix current_;
-  Matrix next_;
-  Rows final_;
 };
 
 inline void recurrent_forward(const Task& task, const Outputs& outputs, const RecurrentScratch& scratch) {
   const Tokens& tokens = scratch.tokens;
   const TokenReader reader(task, scratch.dt_bias);
-  DecodingState state(task, outputs.final_state, scratch.state);
+  DecodingState state(task, outputs, scratch.state);
+  const auto destination_after = [&](Index token) {
+    const bool is_final = !task.slots->per_token && token + 1 == task.sequence.length;
+    return is_final ? task.final_state(outputs)
+                    : task.state(outputs.final_state, task.slots->slot_after(task.number, token));
+  };
   for (Index first = 0; first < task.sequence.length; first += kChunkTokens) {
     const TokenRange range = chunk_at(task, first);
     const Extent values{range.count, task.problem->value_size};
@@ -174,11 +171,13 @@ inline void recurrent_forward(const Task& task, const Outputs& outputs, const Re
                   .values = scratch.values[token],
                   .from = {},
                   .to = {}},
-                 first + token + 1 == task.sequence.length);
+                 destination_after(first + token));
     }
     store_rows(scratch.values, values, task.tokens(outputs.o).from(first));
   }
-  state.finish();
+  if (task.sequence.length == 0) {
+    state.copy_to(task.final_state(outputs));
+  }
 }
 
 }  // namespace tercet::kda::cpu::HWY_NAMESPACE

@@ -90,24 +90,24 @@ HWY_INLINE bool is_transposed(Rows state, Extent extent) {
          extent.columns == padded(extent.columns);
 }
 
-/// Loads some columns of a task's state, which is zero if `view` is absent.
-inline void load_state(const Task& task, const TensorView& view, Columns columns, Matrix to) {
+/// Loads some columns of a task's state, which is zero if `whole` is absent.
+inline void load_state(const Task& task, Rows whole, Columns columns, Matrix to) {
   const Extent extent{task.problem->key_size, columns.count};
-  if (!view.present()) {
+  if (!whole.present()) {
     fill(to, {padded(extent.rows), padded(extent.columns)}, 0.0F);
-  } else if (const Rows state = task.state(view).from(0, columns.first); is_transposed(state, extent)) {
+  } else if (const Rows state = whole.from(0, columns.first); is_transposed(state, extent)) {
     transpose({static_cast<float*>(state.first.data), state.first.stride}, {extent.columns, extent.rows}, to);
   } else {
     load_padded(state, extent, to);
   }
 }
 
-inline void store_state(const Task& task, Matrix from, Columns columns, const TensorView& view) {
+inline void store_state(const Task& task, Matrix from, Columns columns, Rows whole) {
   const Extent extent{task.problem->key_size, columns.count};
-  if (!view.present()) {
+  if (!whole.present()) {
     return;
   }
-  if (const Rows state = task.state(view).from(0, columns.first); is_transposed(state, extent)) {
+  if (const Rows state = whole.from(0, columns.first); is_transposed(state, extent)) {
     transpose(from, extent, {static_cast<float*>(state.first.data), state.first.stride});
   } else {
     store_rows(from, extent, state);

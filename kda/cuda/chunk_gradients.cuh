@@ -1,7 +1,5 @@
 #pragma once
 
-#include <cute/arch/copy_sm80.hpp>
-
 #include "cuda/activations.cuh"
 #include "cuda/checkpoint.cuh"
 #include "cuda/gradient_totals.cuh"
@@ -16,10 +14,12 @@
 
 namespace tercet::kda::cuda {
 
-template <class T, int kKeySize>
+template <class Variant>
 struct GradientStorage {
+  using T = typename Variant::Element;
+  static constexpr int kKeySize = Variant::kKeySize;
   // The paddings keep tensor-core loads and stores free of bank conflicts.
-  using ValueRows = T[kChunk][kMaxValueSize + 8];
+  using ValueRows = T[kChunk][Variant::Chip::kMaxValueSize + 8];
   using ChannelRows = float[kChunk][kKeySize + 4];
 
   alignas(16) T q[kChunk][kKeySize];
@@ -35,11 +35,14 @@ struct GradientStorage {
   float2 group_sums[kChunk][kKeySize];  ///< dq and dk so far; allocated only if value heads share a key head
 };
 
-template <class T, int kKeySize>
+template <class Variant>
 class ChunkGradients {
+  using T = typename Variant::Element;
+  using Storage = GradientStorage<Variant>;
+  static constexpr int kKeySize = Variant::kKeySize;
+
  public:
-  __device__ ChunkGradients(const GradientParams& params, GradientStorage<T, kKeySize>& storage, const Segment& segment,
-                            int chunk)
+  __device__ ChunkGradients(const GradientParams& params, Storage& storage, const Segment& segment, int chunk)
       : params_(params),
         operands_(params.operands),
         storage_(storage),
@@ -83,7 +86,6 @@ class ChunkGradients {
   }
 
  private:
-  using Storage = GradientStorage<T, kKeySize>;
   using Tokens = float[kChunk];
   static constexpr int kTilesInFlight = kMinValueSize / 16;
   using StateTiles = uint4[kTilesInFlight][2];  ///< of the state and of its gradient
@@ -99,9 +101,7 @@ class ChunkGradients {
     const int token = channel_ / kThreadsPerRow;
     const char* const source = first + min(token, tokens_ - 1) * tensor.token_stride * element_bytes;
     for (int byte = channel_ % kThreadsPerRow * 16; byte < row_bytes; byte += 16 * kThreadsPerRow) {
-      cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(
-          *reinterpret_cast<const uint4*>(source + byte),
-          *reinterpret_cast<uint4*>(static_cast<char*>(rows) + token * pitch + byte), token < tokens_);
+      start_copy_or_zero(source + byte, static_cast<char*>(rows) + token * pitch + byte, token < tokens_);
     }
   }
 
@@ -122,11 +122,9 @@ class ChunkGradients {
     start_copy(params_.d_o, head, storage_.d_o, value_bytes, sizeof(storage_.d_o[0]));
     start_copy(params_.d_v, head, storage_.y, value_bytes, sizeof(storage_.y[0]));
     start_copy(params_.residuals, head, storage_.w, value_bytes, sizeof(storage_.w[0]));
-    cute::cp_async_fence();
     if (channel_ < 2) {
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
-                       checkpoint(channel_ == 0 ? params_.states : params_.state_gradients, head)),
-                   "r"(kKeySize * value_bytes));
+      Variant::Chip::prefetch(checkpoint(channel_ == 0 ? params_.states : params_.state_gradients, head),
+                              kKeySize * value_bytes);
     }
 #pragma unroll
     for (int i = 0; i < kTilesInFlight; ++i) load_state_tiles(head, i, 2 * warp_, tiles[i]);
@@ -139,7 +137,7 @@ class ChunkGradients {
       storage_.raw_beta[channel_] = raw;
       storage_.beta[channel_] = activate_beta(operands_.beta_form, raw);
     }
-    cute::cp_async_wait<0>();
+    finish_copies();
     __syncthreads();
   }
 
@@ -153,7 +151,7 @@ class ChunkGradients {
     return sum;
   }
 
-  static __device__ __forceinline__ float widen(const T& element) { return unpack<T>(element.raw()).x; }
+  static __device__ __forceinline__ float widen(const T& element) { return unpack<T>(element.bits).x; }
 
   __device__ __forceinline__ void measure_norms() {
     if (!operands_.normalize_qk) return;
@@ -394,16 +392,17 @@ class ChunkGradients {
   Tokens d_q_{}, d_k_{};
 };
 
-template <class T, int kKeySize>
-__global__ void __launch_bounds__(kKeySize, 384 / kKeySize)
+template <class Variant>
+__global__ void __launch_bounds__(Variant::kKeySize, 384 / Variant::kKeySize)
     chunk_gradients_kernel(const __grid_constant__ GradientParams params) {
+  constexpr int kKeySize = Variant::kKeySize;
   extern __shared__ uint4 gradient_memory[];
   const Operands& operands = params.operands;
   const int key_heads = operands.value_heads / operands.values_per_key_head;
   const int key_head = blockIdx.x % key_heads, chunk_slot = blockIdx.x / key_heads;
   const Segment segment = segment_of_chunk_slot(operands, chunk_slot);
   const int chunk = chunk_slot - segment.first_chunk_slot;
-  auto& storage = *reinterpret_cast<GradientStorage<T, kKeySize>*>(gradient_memory);
+  auto& storage = *reinterpret_cast<GradientStorage<Variant>*>(gradient_memory);
 #pragma unroll 1
   for (int member = 0; member < operands.values_per_key_head; ++member) {
     if (chunk < 0 || chunk >= segment.chunks()) {
@@ -411,23 +410,28 @@ __global__ void __launch_bounds__(kKeySize, 384 / kKeySize)
       continue;
     }
     if (member > 0) __syncthreads();
-    ChunkGradients<T, kKeySize>(params, storage, segment, chunk).run(key_head, member);
+    ChunkGradients<Variant>(params, storage, segment, chunk).run(key_head, member);
   }
 }
 
-template <class T, int kKeySize>
-cudaError_t launch_chunk_gradients(const GradientParams& params, cudaStream_t stream) {
+template <class Variant>
+int gradient_shared_bytes(bool grouped_heads) {
+  using Storage = GradientStorage<Variant>;
+  return sizeof(Storage) - (grouped_heads ? 0 : sizeof(Storage::group_sums));
+}
+
+template <class Variant>
+cudaError_t launch_chunk_gradients(const GradientParams& params, int most_shared_bytes, cudaStream_t stream) {
   const Operands& operands = params.operands;
-  const auto kernel = chunk_gradients_kernel<T, kKeySize>;
-  using Storage = GradientStorage<T, kKeySize>;
-  constexpr int kBytes = sizeof(Storage);
-  const int bytes = operands.values_per_key_head > 1 ? kBytes : kBytes - sizeof(Storage::group_sums);
-  const cudaError_t status = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);
+  const auto kernel = chunk_gradients_kernel<Variant>;
+  const int bytes = gradient_shared_bytes<Variant>(operands.values_per_key_head > 1);
+  const cudaError_t status = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                                  min(gradient_shared_bytes<Variant>(true), most_shared_bytes));
   if (status != cudaSuccess) return status;
   const int blocks = params.chunk_slots * (operands.value_heads / operands.values_per_key_head);
-  if (blocks > 0) kernel<<<blocks, kKeySize, bytes, stream>>>(params);
+  if (blocks > 0) kernel<<<blocks, Variant::kKeySize, bytes, stream>>>(params);
   if (params.gate_partials != nullptr || operands.cu_seqlens.data != nullptr) {
-    gradient_totals_kernel<T, kKeySize><<<operands.value_heads, kTotalsThreads, 0, stream>>>(params);
+    gradient_totals_kernel<Variant><<<operands.value_heads, kTotalsThreads, 0, stream>>>(params);
   }
   return cudaGetLastError();
 }

@@ -52,17 +52,16 @@ __device__ __forceinline__ void sum_gate_partials(const GradientParams& params, 
   if (threadIdx.x == 0) store(params.d_a_log, head, d_a_log);
 }
 
-/// T only keeps the instances of different source files apart.
-template <class T, int kKeySize>
+template <class Variant>
 __global__ void __launch_bounds__(kTotalsThreads)
     gradient_totals_kernel(const __grid_constant__ GradientParams params) {
+  constexpr int kKeySize = Variant::kKeySize;
   const Operands& operands = params.operands;
   const int head = blockIdx.x;
   const auto clear = [&](const TokenTensor& tensor, int of_head, int channels) {
-    clear_padding(operands, tensor, 0, of_head, channels, threadIdx.x, kTotalsThreads);
-    if (operands.sequences > 1) {
-      clear_padding(operands, tensor, operands.sequences - 1, of_head, channels, threadIdx.x, kTotalsThreads);
-    }
+    const Eraser eraser{tensor, of_head, channels, static_cast<int>(threadIdx.x), kTotalsThreads};
+    eraser.clear_margins(operands, 0);
+    if (operands.sequences > 1) eraser.clear_margins(operands, operands.sequences - 1);
   };
   if (head % operands.values_per_key_head == 0) {
     clear(params.d_q, head / operands.values_per_key_head, kKeySize);

@@ -6,16 +6,22 @@
 
 namespace tercet::kda::cuda {
 
-/// The kernels for one element type and key size. Each instance is compiled from instance.cu.in.
+struct Hopper;
+struct Portable;
+
+/// The kernels for one element type, key size and chip. Each instance is compiled from instance.cu.in.
 struct Launchers {
-  cudaError_t (*forward_scan)(const ScanParams&, cudaStream_t);
-  cudaError_t (*checkpoint_scan)(const ScanParams&, cudaStream_t);
-  cudaError_t (*reverse_scan)(const ScanParams&, cudaStream_t);
-  cudaError_t (*chunk_gradients)(const GradientParams&, cudaStream_t);
+  cudaError_t (*scans)(const ScanGrid&, const ScanParams& forward, const ScanParams& reverse, cudaStream_t);
+  cudaError_t (*chunk_gradients)(const GradientParams&, int most_shared_bytes, cudaStream_t);
   cudaError_t (*recurrent)(const RecurrentParams&, cudaStream_t);
+  int (*gradient_shared_bytes)(bool grouped_heads);
 };
 
-template <DType kElement, int kKeySize>
+template <DType kElement, int kKeySize, class Chip>
 Launchers launchers();
+
+cudaError_t launch_plan(const PlanParams& params, cudaStream_t stream);
+cudaError_t launch_number_intermediates(const ScanParams& params, cudaStream_t stream);
+cudaError_t launch_compose(const ComposeParams& params, cudaStream_t stream);
 
 }  // namespace tercet::kda::cuda

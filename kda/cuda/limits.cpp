@@ -12,6 +12,7 @@ namespace tercet::kda::cuda {
 namespace {
 
 constexpr int kVectorBytes = 16;
+constexpr int kMaxHeadSize = 256;
 constexpr std::int64_t kMaxCount = std::numeric_limits<int>::max() - kChunk;
 
 /// Whether the view is made of aligned 16-byte vectors along dimension `dense` of its four.
@@ -53,9 +54,12 @@ void check_state(std::string_view name, const TensorView& view) {
   }
 }
 
-void check_head_size(std::string_view name, int size) {
-  if (size != 64 && size != 128) {
-    refuse(name, "have a head size of 64 or 128 on the GPU", std::to_string(size));
+void check_head_sizes(const Problem& problem) {
+  if (problem.key_size != 64 && problem.key_size != 128 && problem.key_size != kMaxHeadSize) {
+    refuse("q", "have a head size of 64, 128 or 256 on the GPU", std::to_string(problem.key_size));
+  }
+  if (problem.value_size % kMinValueSize != 0 || problem.value_size > kMaxHeadSize) {
+    refuse("v", "have a head size of 64, 128, 192 or 256 on the GPU", std::to_string(problem.value_size));
   }
 }
 
@@ -73,8 +77,7 @@ Problem check_cuda_inputs(const Inputs& inputs, const Options& options) {
   if (inputs.q.dtype == DType::float32) {
     refuse("q", "be bfloat16 or float16 on the GPU", name_of(inputs.q.dtype));
   }
-  check_head_size("q", problem.key_size);
-  check_head_size("v", problem.value_size);
+  check_head_sizes(problem);
   if (problem.tokens > kMaxCount) {
     refuse("q", "have fewer than 2^31 - 16 tokens", std::to_string(problem.tokens));
   }
@@ -95,8 +98,8 @@ Problem check_cuda_inputs(const Inputs& inputs, const Options& options) {
   return problem;
 }
 
-void check_cuda_outputs(const Problem& problem, const Inputs& inputs, const Outputs& outputs) {
-  check_outputs(problem, inputs, outputs);
+void check_cuda_outputs(const Problem& problem, const Inputs& inputs, const Outputs& outputs, bool recurrent) {
+  check_outputs(problem, inputs, outputs, recurrent);
   check_rows("o", outputs.o);
   check_state("final_state", outputs.final_state);
 }

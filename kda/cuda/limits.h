@@ -11,7 +11,7 @@ namespace tercet::kda::cuda {
 std::int64_t chunk_slots(const Problem& problem, const Inputs& inputs);
 
 Problem check_cuda_inputs(const Inputs& inputs, const Options& options);
-void check_cuda_outputs(const Problem& problem, const Inputs& inputs, const Outputs& outputs);
+void check_cuda_outputs(const Problem& problem, const Inputs& inputs, const Outputs& outputs, bool recurrent);
 void check_cuda_gradients(const Problem& problem, const Inputs& inputs, const OutputGradients& output_gradients,
                           const InputGradients& input_gradients);
 

@@ -4,6 +4,8 @@
 
 #include <cstdint>
 
+#include "slot_table.h"
+#include "splitting.h"
 #include "tercet/kda/arguments.h"
 
 // What the host hands to the kernels. Strides count elements, and a null pointer stands for an absent tensor.
@@ -14,9 +16,11 @@ namespace tercet::kda::cuda {
 constexpr int kChunk = 16;
 /// Bytes in a row of a shared-memory block, which is what the widest TMA swizzle spans.
 constexpr int kBlockRowBytes = 128;
-/// V is one of these two, and is known only at run time.
+/// V is a multiple of this, and is known only at run time.
 constexpr int kMinValueSize = 64;
-constexpr int kMaxValueSize = 128;
+
+/// How many values of a head one block of a scan can hold.
+TERCET_HOST_DEVICE constexpr int values_per_block(int key_size) { return key_size > 128 ? 64 : 128; }
 
 /// [B, T, heads] or, with a last stride of 1, [B, T, heads, channels].
 struct TokenTensor {
@@ -46,10 +50,12 @@ struct VectorTensor {
 struct Operands {
   TokenTensor q, k, v, g, beta;
   VectorTensor a_log, dt_bias, cu_seqlens;
+  SlotTable slots;
   int tokens;
   int sequences;
   int value_heads;
   int values_per_key_head;
+  int key_size;
   int value_size;
   float scale;
   float lower_bound;
@@ -58,24 +64,100 @@ struct Operands {
   bool normalize_qk;
 };
 
-/// The three walks along a sequence, which share one pipeline.
-enum class Pass : std::uint8_t {
-  forward,     ///< writes the outputs
-  checkpoint,  ///< the same walk, but writes every chunk's state and residuals for the backward pass
-  reverse,     ///< walks back with the state's gradient, and writes it and the residuals' gradients
+/// A run of tokens that one block walks: a sequence, or one of its pieces.
+struct Segment {
+  int sequence;
+  int batch;
+  int start;
+  int length;
+  int first_chunk_slot;  ///< where its chunks' checkpoints begin
+  int offset;            ///< the sequence's tokens before it
+  int piece;
+  int pieces;      ///< of its sequence; 0 marks an unused entry of a list
+  int piece_slot;  ///< where its summary is kept
+
+  [[nodiscard]] TERCET_HOST_DEVICE int chunks() const { return (length + kChunk - 1) / kChunk; }
+  [[nodiscard]] TERCET_HOST_DEVICE int first_token(int chunk) const { return start + (chunk * kChunk); }
+  [[nodiscard]] TERCET_HOST_DEVICE int tokens_in(int chunk) const {
+    const int rest = length - (chunk * kChunk);
+    return rest < kChunk ? rest : kChunk;
+  }
+  [[nodiscard]] TERCET_HOST_DEVICE bool is_first() const { return piece == 0; }
+  [[nodiscard]] TERCET_HOST_DEVICE bool is_last() const { return piece == pieces - 1; }
 };
 
-struct ScanParams {
-  CUtensorMap q_map, k_map, g_map;
-  CUtensorMap value_map;  ///< v, or in reverse the gradient of o
+/// A warp orders and counts this many sequences in less time than a planning kernel takes to launch.
+constexpr int kFewSequences = 32;
+
+/// Without entries, the segments are the sequences.
+struct SegmentList {
+  Segment* entries;
+  int size;
+};
+
+struct PlanParams {
   Operands operands;
+  SplitRule rule;
+  std::int64_t most_chunks;  ///< more means that sequences overlap, and then none is split
+  SegmentList segments;      ///< all of them, longest first
+  SegmentList pieces;        ///< those of split sequences, each at its piece_slot
+  bool lists_unsplit;        ///< whether `pieces` has the other sequences too
+};
+
+/// What a block of a scan computes. A segment takes its first state S to matrix S + offset, and the gradient dS of its
+/// last state to matrix^T dS + gradient_offset.
+enum class Task : std::uint8_t {
+  outputs,
+  checkpoints,      ///< every chunk's state and residuals, for the backward pass
+  state_gradients,  ///< from the end: every chunk's state gradient, and the residuals' gradients
+  offset,
+  matrix,
+  gradient_offset,
+};
+
+/// Why pieces are summarised.
+enum class Goal : std::uint8_t {
+  first_states,    ///< to find the state, and its gradient, with which each piece begins
+  transition,      ///< to find the whole sequence's matrix and offset
+  state_gradient,  ///< to find the gradient of the whole sequence's first state
+};
+
+/// One direction of a scan. "First" and "last" are in the order of walking.
+struct ScanParams {
+  CUtensorMap q_map, k_map, g_map, value_map;  ///< only on Hopper
+  Operands operands;
+  TokenTensor values;  ///< v, or in reverse the gradient of o
   TokenTensor result;  ///< o, the residuals or their gradients
   StateTensor first_state, last_state;
+  StateTensor piece_states;    ///< each piece's offset, which composing replaces with its first state
+  StateTensor piece_matrices;  ///< [slots, heads, K, K]
   StateTensor intermediate_states;
-  std::int64_t* first_intermediates;  ///< [N], only for packed sequences: where each one's begin
+  std::int64_t* first_intermediates;  ///< [N], only for more than a few packed sequences: where each one's begin
   std::int64_t intermediate_capacity;
   int chunks_per_intermediate;
   void* checkpoints;  ///< [chunk slots, HV, K * V] in q's type, as the scan's registers hold them
+};
+
+/// A block for each segment, task, head and part of the values.
+struct ScanGrid {
+  SegmentList segments;
+  Task first_task;
+  int tasks;
+  Goal goal;
+  int block_values;  ///< how many of a head's values a block takes
+  int parts;         ///< and so how many blocks a head takes
+  int shared_bytes;  ///< the most that a block may use
+};
+
+struct ComposeParams {
+  SlotTable slots;
+  SegmentList pieces;
+  Task task;  ///< which of the three parts of a summary is composed
+  int heads;
+  int key_size;
+  int columns;
+  StateTensor first_state, piece_states, piece_matrices;
+  StateTensor whole;  ///< if present it gets the whole sequence's part, and no first states are written
 };
 
 struct GradientParams {
@@ -94,6 +176,8 @@ struct RecurrentParams {
   Operands operands;
   TokenTensor o;
   StateTensor initial_state, final_state;
+  /// The scan saves states at the start of a chunk. With this, the kernel takes each on to its position instead.
+  bool finishes_saves;
 };
 
 }  // namespace tercet::kda::cuda

@@ -3,29 +3,11 @@
 #include <cstdint>
 
 #include "cuda/params.h"
-#include "cuda/ptx/elements.cuh"
+#include "cuda/ptx/warp.cuh"
 
 // Where a block's work lies. cu_seqlens is read only here, and clamped, so no value of it leads out of bounds.
 
 namespace tercet::kda::cuda {
-
-/// A run of tokens that one state passes through.
-struct Segment {
-  int sequence;  ///< the slot of its first and last state
-  int batch;
-  int start;
-  int length;
-  int first_chunk_slot;  ///< where its chunks' checkpoints begin
-
-  __device__ int chunks() const { return (length + kChunk - 1) / kChunk; }
-  __device__ int first_token(int chunk) const { return start + chunk * kChunk; }
-  __device__ int tokens_in(int chunk) const { return min(kChunk, length - chunk * kChunk); }
-
-  template <Pass kPass>
-  __device__ int chunk_at(int step) const {
-    return kPass == Pass::reverse ? chunks() - 1 - step : step;
-  }
-};
 
 __device__ __forceinline__ int boundary(const Operands& operands, int index) {
   const VectorTensor& bounds = operands.cu_seqlens;
@@ -37,11 +19,32 @@ __device__ __forceinline__ int boundary(const Operands& operands, int index) {
 /// A packed sequence's chunk slots start at start / kChunk + sequence. That wastes at most one slot a sequence, and
 /// needs no prefix sum.
 __device__ __forceinline__ Segment segment_of_sequence(const Operands& operands, int sequence) {
+  Segment segment{.sequence = sequence, .pieces = 1};
   if (operands.cu_seqlens.data == nullptr) {
-    return {sequence, sequence, 0, operands.tokens, sequence * ((operands.tokens + kChunk - 1) / kChunk)};
+    segment.batch = sequence;
+    segment.length = operands.tokens;
+    segment.first_chunk_slot = sequence * segment.chunks();
+  } else {
+    segment.start = boundary(operands, sequence);
+    segment.length = max(boundary(operands, sequence + 1) - segment.start, 0);
+    segment.first_chunk_slot = segment.start / kChunk + sequence;
   }
-  const int start = boundary(operands, sequence);
-  return {sequence, 0, start, max(boundary(operands, sequence + 1) - start, 0), start / kChunk + sequence};
+  return segment;
+}
+
+/// The sequences from the longest to the shortest, if they are packed and few; else in their order. For a whole warp.
+__device__ __forceinline__ Segment segment_of_rank(const Operands& operands, int rank) {
+  if (operands.cu_seqlens.data == nullptr || operands.sequences > kFewSequences) {
+    return segment_of_sequence(operands, rank);
+  }
+  const int lane = lane_index();
+  const int length = lane < operands.sequences ? segment_of_sequence(operands, lane).length : -1;
+  int ahead = 0;
+#pragma unroll 4
+  for (int other = 0; other < operands.sequences; ++other) {
+    ahead += __shfl_sync(kAllLanes, length, other) >= length + (other >= lane);
+  }
+  return segment_of_sequence(operands, __ffs(__ballot_sync(kAllLanes, ahead == rank)) - 1);
 }
 
 /// The last segment that starts at or before a chunk slot. The slot may be a wasted one, outside that segment.
@@ -66,26 +69,51 @@ __device__ __forceinline__ T* row_of(const TokenTensor& tensor, int batch, int t
   return static_cast<T*>(tensor.data) + offset_of(tensor, batch, token, head);
 }
 
+/// One head's state in one slot. Its data is null if the tensor is absent or the slot is none.
 template <class T>
-__device__ __forceinline__ T* state_of(const StateTensor& tensor, int64_t slot, int head) {
-  return static_cast<T*>(tensor.data) + slot * tensor.slot_stride + head * tensor.head_stride;
-}
+struct HeadState {
+  T* data = nullptr;
+  int64_t key_stride = 0;
+  int64_t value_stride = 0;
 
-/// Zeroes one head of the tokens that cu_seqlens leaves out, which would otherwise hold whatever the memory held.
-/// Those before the first sequence fall to its threads, and those after the last to the last one's.
-__device__ inline void clear_padding(const Operands& operands, const TokenTensor& tensor, int sequence, int head,
-                                     int channels, int thread, int threads) {
-  if (operands.cu_seqlens.data == nullptr) return;
-  const auto clear = [&](int begin, int end) {
-    for (int token = begin; token < end; ++token) {
+  HeadState() = default;
+  __device__ HeadState(const StateTensor& tensor, int64_t slot, int head)
+      : key_stride(tensor.key_stride), value_stride(tensor.value_stride) {
+    if (tensor.data == nullptr || slot == kNoSlot) return;
+    data = static_cast<T*>(tensor.data) + slot * tensor.slot_stride + head * tensor.head_stride;
+  }
+
+  __device__ __forceinline__ T* at(int key, int value) const { return data + key * key_stride + value * value_stride; }
+};
+
+/// Threads that share out the channels of one head of a tensor, to zero them.
+struct Eraser {
+  const TokenTensor& tensor;
+  int head;
+  int channels;
+  int thread;
+  int threads;
+
+  __device__ void clear(int batch, int first_token, int tokens) const {
+#pragma unroll 1
+    for (int token = first_token; token < first_token + tokens; ++token) {
 #pragma unroll 1
       for (int channel = thread; channel < channels; channel += threads) {
-        store_float(tensor.data, tensor.dtype, offset_of(tensor, 0, token, head) + channel, 0);
+        store_float(tensor.data, tensor.dtype, offset_of(tensor, batch, token, head) + channel, 0);
       }
     }
-  };
-  if (sequence == 0) clear(0, boundary(operands, 0));
-  if (sequence == operands.sequences - 1) clear(boundary(operands, operands.sequences), operands.tokens);
-}
+  }
+
+  /// The tokens that cu_seqlens leaves out would otherwise hold whatever the memory held. Those before the first
+  /// sequence fall to its threads, and those after the last to the last one's.
+  __device__ void clear_margins(const Operands& operands, int sequence) const {
+    if (operands.cu_seqlens.data == nullptr) return;
+    if (sequence == 0) clear(0, 0, boundary(operands, 0));
+    if (sequence == operands.sequences - 1) {
+      const int end = boundary(operands, operands.sequences);
+      clear(0, end, operands.tokens - end);
+    }
+  }
+};
 
 }  // namespace tercet::kda::cuda

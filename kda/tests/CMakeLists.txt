@@ -12,7 +12,7 @@ function(tercet_add_kda_tests target prefix)
 endfunction()
 
 tercet_add_kda_tests(tercet_kda_tests kda. accuracy_test.cpp arguments_test.cpp elements_test.cpp guarantees_test.cpp
-                     reference.cpp)
+                     reference.cpp scheduling_test.cpp)
 
 find_package(OpenMP COMPONENTS CXX)
 if(OpenMP_CXX_FOUND)

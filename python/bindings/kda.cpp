@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "cuda/transition.h"
 #include "ffi.h"
 #include "kda_call.h"
 #include "tercet/kda/cpu.h"
@@ -13,6 +14,8 @@
 #ifdef TERCET_HAS_CUDA
 #include <cuda_runtime_api.h>
 #include <tvm/ffi/extra/c_env_api.h>
+
+#include "cuda/device.h"
 #endif
 
 namespace tercet::kda::binding {
@@ -38,6 +41,8 @@ std::string_view cuda_error(Arguments& /*none*/) {
   return status == cudaSuccess ? "" : cudaGetErrorString(status);
 }
 
+void force_portable(Arguments& arguments) { cuda::force_portable(arguments.boolean("forced")); }
+
 #else
 
 constexpr bool kHasCuda = false;
@@ -45,6 +50,8 @@ constexpr bool kHasCuda = false;
 [[maybe_unused]] cuda::Stream enter_device(const Call& /*call*/) { return nullptr; }
 
 std::string_view cuda_error(Arguments& /*none*/) { return "this build has no CUDA kernels"; }
+
+void force_portable(Arguments& /*forced*/) {}
 
 #endif
 
@@ -58,50 +65,60 @@ Call read_call(Arguments& arguments) {
   return call;
 }
 
-std::size_t forward_workspace_bytes(Arguments& arguments) {
-  const Call call = read_call(arguments);
-  if constexpr (kHasCuda) {
-    if (!call.on_cpu()) {
-      enter_device(call);
-      return call.recurrent ? 0 : cuda::chunk_forward_workspace_bytes(call.inputs, call.options);
-    }
-  }
-  return call.recurrent ? cpu::recurrent_forward_workspace_bytes(call.inputs, call.options, call.threads)
-                        : cpu::chunk_forward_workspace_bytes(call.inputs, call.options, call.threads);
-}
-
-std::size_t backward_workspace_bytes(Arguments& arguments) {
-  const Call call = read_call(arguments);
-  if constexpr (kHasCuda) {
-    if (!call.on_cpu()) {
-      enter_device(call);
-      return cuda::chunk_backward_workspace_bytes(call.inputs, call.options);
-    }
-  }
-  return cpu::chunk_backward_workspace_bytes(call.inputs, call.options, call.threads);
-}
-
-void forward(Arguments& arguments) {
-  Call call = read_call(arguments);
-  const Outputs outputs{.o = call.tensor("o"),
-                        .final_state = call.state("final_state"),
-                        .intermediate_states = call.state("intermediate_states"),
-                        .state_interval = call.state_interval};
+/// Reads the last argument, and runs `kernel` with it. If that is None but a workspace is needed, returns its size.
+template <class Kernel>
+std::size_t run_with_workspace(Call& call, std::size_t needed, const Kernel& kernel) {
   const Workspace workspace = call.workspace();
-  if (call.on_cpu()) {
-    const auto kernel = call.recurrent ? cpu::recurrent_forward : cpu::chunk_forward;
-    kernel(call.inputs, call.options, outputs, workspace, call.threads);
-  } else if constexpr (kHasCuda) {
-    if (call.recurrent) {
-      cuda::recurrent_forward(call.inputs, call.options, outputs, enter_device(call));
-    } else {
-      cuda::chunk_forward(call.inputs, call.options, outputs, workspace, enter_device(call));
-    }
-  }
+  if (needed > 0 && workspace.data == nullptr) return needed;
+  kernel(workspace);
+  return 0;
 }
 
-void backward(Arguments& arguments) {
+std::size_t run_forward(Call& call, const Outputs& outputs) {
+  const Inputs& inputs = call.inputs;
+  const Options& options = call.options;
+  if constexpr (kHasCuda) {
+    if (!call.on_cpu()) {
+      const cuda::Stream stream = enter_device(call);
+      if (call.recurrent) {
+        cuda::recurrent_forward(inputs, options, outputs, stream);
+        return 0;
+      }
+      return run_with_workspace(call, cuda::chunk_forward_workspace_bytes(inputs, options), [&](Workspace workspace) {
+        cuda::chunk_forward(inputs, options, outputs, workspace, stream);
+      });
+    }
+  }
+  const auto count = call.recurrent ? cpu::recurrent_forward_workspace_bytes : cpu::chunk_forward_workspace_bytes;
+  const auto kernel = call.recurrent ? cpu::recurrent_forward : cpu::chunk_forward;
+  return run_with_workspace(call, count(inputs, options, call.threads),
+                            [&](Workspace workspace) { kernel(inputs, options, outputs, workspace, call.threads); });
+}
+
+std::size_t forward(Arguments& arguments) {
   Call call = read_call(arguments);
+  return run_forward(call, {.o = call.tensor("o"),
+                            .final_state = call.state("final_state"),
+                            .intermediate_states = call.state("intermediate_states"),
+                            .state_interval = call.state_interval});
+}
+
+/// Updates the initial state in place.
+std::size_t serve(Arguments& arguments) {
+  Call call = read_call(arguments);
+  call.inputs.slots = {.own = call.tensor("slots"),
+                       .accepted_tokens = call.tensor("num_accepted_tokens"),
+                       .initial = call.tensor("initial_slots"),
+                       .save_positions = call.tensor("save_positions"),
+                       .save_slots = call.tensor("save_slots")};
+  return run_forward(call,
+                     {.o = call.tensor("out"), .final_state = call.inputs.initial_state, .intermediate_states = {}});
+}
+
+std::size_t backward(Arguments& arguments) {
+  Call call = read_call(arguments);
+  const Inputs& inputs = call.inputs;
+  const Options& options = call.options;
   const OutputGradients given{.o = call.tensor("the gradient of o"),
                               .final_state = call.state("the gradient of final_state")};
   const InputGradients wanted{.q = call.tensor("the gradient of q"),
@@ -112,12 +129,37 @@ void backward(Arguments& arguments) {
                               .a_log = call.tensor("the gradient of A_log"),
                               .dt_bias = call.tensor("the gradient of dt_bias"),
                               .initial_state = call.state("the gradient of initial_state")};
-  const Workspace workspace = call.workspace();
-  if (call.on_cpu()) {
-    cpu::chunk_backward(call.inputs, call.options, given, wanted, workspace, call.threads);
-  } else if constexpr (kHasCuda) {
-    cuda::chunk_backward(call.inputs, call.options, given, wanted, workspace, enter_device(call));
+  if constexpr (kHasCuda) {
+    if (!call.on_cpu()) {
+      const cuda::Stream stream = enter_device(call);
+      return run_with_workspace(call, cuda::chunk_backward_workspace_bytes(inputs, options), [&](Workspace workspace) {
+        cuda::chunk_backward(inputs, options, given, wanted, workspace, stream);
+      });
+    }
   }
+  return run_with_workspace(
+      call, cpu::chunk_backward_workspace_bytes(inputs, options, call.threads),
+      [&](Workspace workspace) { cpu::chunk_backward(inputs, options, given, wanted, workspace, call.threads); });
+}
+
+/// Given the gradient of o, finds that of the initial state. Otherwise finds the matrix and the final state.
+std::size_t summarize(Arguments& arguments) {
+  Call call = read_call(arguments);
+  if (call.on_cpu()) refuse("q", " must be on a GPU");
+  if constexpr (kHasCuda) {
+    const OutputGradients given{.o = call.tensor("the gradient of o"), .final_state = {}};
+    const cuda::Transition found{.matrix = call.state("the matrix"), .final_state = call.state("the state")};
+    const cuda::Stream stream = enter_device(call);
+    return run_with_workspace(
+        call, cuda::transition_workspace_bytes(call.inputs, call.options), [&](Workspace workspace) {
+          if (given.o.present()) {
+            cuda::find_state_gradient(call.inputs, call.options, given, found.final_state, workspace, stream);
+          } else {
+            cuda::find_transition(call.inputs, call.options, found, workspace, stream);
+          }
+        });
+  }
+  return 0;
 }
 
 }  // namespace
@@ -125,9 +167,10 @@ void backward(Arguments& arguments) {
 TERCET_FFI_EXPORT(has_cuda)
 TERCET_FFI_EXPORT(cuda_error)
 TERCET_FFI_EXPORT(cpu_target)
-TERCET_FFI_EXPORT(forward_workspace_bytes)
-TERCET_FFI_EXPORT(backward_workspace_bytes)
+TERCET_FFI_EXPORT(force_portable)
 TERCET_FFI_EXPORT(forward)
+TERCET_FFI_EXPORT(serve)
 TERCET_FFI_EXPORT(backward)
+TERCET_FFI_EXPORT(summarize)
 
 }  // namespace tercet::kda::binding

@@ -64,7 +64,8 @@ class Call {
                .gate = enumerator("gate", Gate::bounded),
                .lower_bound = arguments.real("lower_bound"),
                .beta = enumerator("beta_form", Beta::double_sigmoid),
-               .normalize_qk = arguments.boolean("normalize_qk")};
+               .normalize_qk = arguments.boolean("normalize_qk"),
+               .batch_invariant = arguments.boolean("batch_invariant")};
     state_v_first_ = arguments.boolean("state_v_first");
     recurrent = arguments.boolean("recurrent");
     arguments.boolean("output_final_state");  // the outputs that are present say the same

@@ -1,9 +1,5 @@
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
-#include <cutlass/numeric_types.h>
 #include <cstdint>
 #include <type_traits>
 
@@ -14,10 +10,15 @@
 namespace tercet::kda::cuda {
 
 template <DType kType>
-using ElementOf = std::conditional_t<kType == DType::float16, cutlass::half_t, cutlass::bfloat16_t>;
+struct Element {
+  uint16_t bits;
+};
+
+using Half = Element<DType::float16>;
+using BFloat16 = Element<DType::bfloat16>;
 
 template <class T>
-constexpr bool kIsHalf = std::is_same_v<T, cutlass::half_t>;
+constexpr bool kIsHalf = std::is_same_v<T, Half>;
 
 template <class T>
 __device__ __forceinline__ uint32_t pack(float low, float high) {
@@ -33,7 +34,11 @@ __device__ __forceinline__ uint32_t pack(float low, float high) {
 template <class T>
 __device__ __forceinline__ float2 unpack(uint32_t pair) {
   if constexpr (kIsHalf<T>) {
-    return __half22float2(reinterpret_cast<const __half2&>(pair));
+    float2 wide;
+    asm("{.reg .f16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high;}"
+        : "=f"(wide.x), "=f"(wide.y)
+        : "r"(pair));
+    return wide;
   } else {
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000U)};
   }
@@ -73,7 +78,7 @@ __device__ __forceinline__ uint32_t load_bits(const void* data, DType type, int6
 }
 
 __device__ __forceinline__ float to_float(uint32_t bits, DType type) {
-  if (type == DType::float16) return unpack<cutlass::half_t>(bits).x;
+  if (type == DType::float16) return unpack<Half>(bits).x;
   return __uint_as_float(type == DType::bfloat16 ? bits << 16 : bits);
 }
 
@@ -85,8 +90,7 @@ __device__ __forceinline__ void store_float(void* data, DType type, int64_t inde
   if (type == DType::float32) {
     static_cast<float*>(data)[index] = value;
   } else {
-    static_cast<uint16_t*>(data)[index] =
-        type == DType::float16 ? pack<cutlass::half_t>(value, 0) : pack<cutlass::bfloat16_t>(value, 0);
+    static_cast<uint16_t*>(data)[index] = type == DType::float16 ? pack<Half>(value, 0) : pack<BFloat16>(value, 0);
   }
 }
 

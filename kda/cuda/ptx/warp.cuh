@@ -1,11 +1,9 @@
 #pragma once
 
 #include <cstdint>
-#include <cute/arch/copy_sm75.hpp>
-#include <cute/arch/copy_sm90.hpp>
-#include <cute/arch/mma_sm80.hpp>
 
 #include "cuda/ptx/elements.cuh"
+#include "cuda/ptx/shared.cuh"
 
 // Warp-wide operations on tensor-core fragments.
 //
@@ -47,38 +45,77 @@ __device__ __forceinline__ void load_columns(const float* in_fragment_order, flo
   columns[0] = four.x, columns[1] = four.y, columns[2] = four.z, columns[3] = four.w;
 }
 
-/// Lane l gives the address of row l % 8 of block l / 8.
-template <bool kTranspose = false>
-__device__ __forceinline__ void load_blocks(const void* row, PackedTile& tile) {
-  using Copy = std::conditional_t<kTranspose, cute::SM75_U16x8_LDSM_T, cute::SM75_U32x4_LDSM_N>;
-  Copy::copy(*static_cast<const cute::uint128_t*>(row), tile[0], tile[1], tile[2], tile[3]);
-}
-
-template <bool kTranspose = false>
-__device__ __forceinline__ void store_blocks(void* row, const PackedTile& tile) {
-  using Copy = std::conditional_t<kTranspose, cute::SM90_U16x8_STSM_T, cute::SM90_U32x4_STSM_N>;
-  Copy::copy(tile[0], tile[1], tile[2], tile[3], *static_cast<cute::uint128_t*>(row));
-}
-
 __device__ __forceinline__ uint32_t transpose_block(uint32_t block) {
   uint32_t transposed;
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(transposed) : "r"(block));
   return transposed;
 }
 
+/// Lane l gives the address of row l % 8 of block l / 8.
+template <bool kTranspose = false>
+__device__ __forceinline__ void load_blocks(const void* row, PackedTile& tile) {
+  if constexpr (kTranspose) {
+    asm volatile("ldmatrix.sync.aligned.x4.trans.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(tile[0]), "=r"(tile[1]), "=r"(tile[2]), "=r"(tile[3])
+                 : "r"(shared_address(row)));
+  } else {
+    asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(tile[0]), "=r"(tile[1]), "=r"(tile[2]), "=r"(tile[3])
+                 : "r"(shared_address(row)));
+  }
+}
+
+template <bool kTranspose = false>
+__device__ __forceinline__ void store_blocks(void* row, const PackedTile& tile) {
+#if __CUDA_ARCH__ >= 900
+  if constexpr (kTranspose) {
+    asm volatile("stmatrix.sync.aligned.x4.trans.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+                 "r"(tile[0]), "r"(tile[1]), "r"(tile[2]), "r"(tile[3]));
+  } else {
+    asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+                 "r"(tile[0]), "r"(tile[1]), "r"(tile[2]), "r"(tile[3]));
+  }
+#else
+  __syncwarp();  // as stmatrix does, for lanes that have read these rows
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t own_row = __shfl_sync(kAllLanes, shared_address(row), 8 * i + lane_index() / 4);
+    const uint32_t pair = kTranspose ? transpose_block(tile[i]) : tile[i];
+    asm volatile("st.shared.b32 [%0], %1;" ::"r"(own_row + lane_index() % 4 * 4), "r"(pair));
+  }
+#endif
+}
+
 /// sums (16 x 8, four floats) += a (16 x 16) b^T, where b (8 x 16) is the blocks `b_left` and `b_right`.
 template <class T>
 __device__ __forceinline__ void mma(float* sums, const PackedTile& a, uint32_t b_left, uint32_t b_right) {
-  using Mma = std::conditional_t<kIsHalf<T>, cute::SM80_16x8x16_F32F16F16F32_TN, cute::SM80_16x8x16_F32BF16BF16F32_TN>;
-  Mma::fma(sums[0], sums[1], sums[2], sums[3], a[0], a[1], a[2], a[3], b_left, b_right, sums[0], sums[1], sums[2],
-           sums[3]);
+#define TERCET_MMA(type)                                                              \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_left), "r"(b_right))
+  if constexpr (kIsHalf<T>) {
+    TERCET_MMA("f16");
+  } else {
+    TERCET_MMA("bf16");
+  }
+#undef TERCET_MMA
 }
 
 /// The same over 8 columns: a (16 x 8) is the blocks `a_top` and `a_bottom`.
 template <class T>
 __device__ __forceinline__ void mma_narrow(float* sums, uint32_t a_top, uint32_t a_bottom, uint32_t b) {
-  using Mma = std::conditional_t<kIsHalf<T>, cute::SM80_16x8x8_F32F16F16F32_TN, cute::SM80_16x8x8_F32BF16BF16F32_TN>;
-  Mma::fma(sums[0], sums[1], sums[2], sums[3], a_top, a_bottom, b, sums[0], sums[1], sums[2], sums[3]);
+#define TERCET_MMA(type)                                                    \
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32." type "." type        \
+               ".f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"   \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
+               : "r"(a_top), "r"(a_bottom), "r"(b))
+  if constexpr (kIsHalf<T>) {
+    TERCET_MMA("f16");
+  } else {
+    TERCET_MMA("bf16");
+  }
+#undef TERCET_MMA
 }
 
 /// Gives each lane the diagonal element of its row, from the two floats that it holds of an 8 x 8 block.
@@ -105,9 +142,20 @@ __device__ __forceinline__ float scatter_sums(const float (&values)[kCount]) {
   }
 }
 
+/// The sum of this lane's value and the earlier lanes'.
+template <class Number>
+__device__ __forceinline__ Number running_sum(Number value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const Number before = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_index() >= distance) value += before;
+  }
+  return value;
+}
+
 /// Sums over each aligned group of kLanes lanes, all of which get the result.
-template <int kLanes>
-__device__ __forceinline__ float sum_over_lanes(float value) {
+template <int kLanes, class Number>
+__device__ __forceinline__ Number sum_over_lanes(Number value) {
 #pragma unroll
   for (int bit = 1; bit < kLanes; bit *= 2) value += __shfl_xor_sync(kAllLanes, value, bit);
   return value;

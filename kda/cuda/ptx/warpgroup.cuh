@@ -7,16 +7,19 @@
 #include <cute/atom/mma_atom.hpp>
 
 #include "cuda/params.h"
+#include "cuda/ptx/elements.cuh"
 
 // Warpgroup products (wgmma) of an operand in registers with a tile of tokens in shared memory.
 
 namespace tercet::kda::cuda {
 
 /// A tile of kRows tokens by kChannels as TMA lays it out: blocks of 128 bytes a row, one after another, swizzled.
-template <class T, int kRows, int kChannels>
-class SharedOperand {
+template <class Stored, int kRows, int kChannels>
+class WarpgroupOperand {
+  using T = std::conditional_t<kIsHalf<Stored>, cutlass::half_t, cutlass::bfloat16_t>;
+
  public:
-  __device__ explicit SharedOperand(const void* tile) : tile_(static_cast<const T*>(tile)) {}
+  __device__ explicit WarpgroupOperand(const void* tile) : tile_(static_cast<const T*>(tile)) {}
 
   /// sums (64 x kTokens) = a (64 x kChannels) times the first kTokens rows, transposed; or += if `accumulate`.
   template <int kTokens>
@@ -73,7 +76,7 @@ __device__ __forceinline__ void pin(Register (&registers)[kCount]) {
 
 /// Starts the products that `issue` names. `registers` are their operands and sums.
 template <class Issue, class... Registers>
-__device__ __forceinline__ void start_products(Issue issue, Registers&... registers) {
+__device__ __forceinline__ void start_warpgroup_products(Issue issue, Registers&... registers) {
   (pin(registers), ...);
   cute::warpgroup_arrive();
   issue();
@@ -81,7 +84,7 @@ __device__ __forceinline__ void start_products(Issue issue, Registers&... regist
 }
 
 template <int kCount>
-__device__ __forceinline__ void finish_products(float (&sums)[kCount]) {
+__device__ __forceinline__ void finish_warpgroup_products(float (&sums)[kCount]) {
   cute::warpgroup_wait<0>();
   pin(sums);
 }

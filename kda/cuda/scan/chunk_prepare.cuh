@@ -2,76 +2,59 @@
 
 #include "cuda/activations.cuh"
 #include "cuda/ptx/warp.cuh"
+#include "cuda/scan/decay_by_factoring.cuh"
+#include "cuda/scan/decay_by_halving.cuh"
 #include "cuda/scan/ring.cuh"
-#include "cuda/segment.cuh"
 
 // Everything about a chunk that does not depend on the state, by one warp, in place.
 //
-// The product of tokens i > j needs the decay between them, channel by channel. Splitting it at a token between the two
-// turns it into a factor on each side, both at most 1. Halving the chunk four times gives every pair such a token, so
-// all products run on tensor cores, whatever the gate, and nothing can overflow.
-//
-// A lane holds the tokens `row` and `row` + 8 (its two "halves"), and four of each step's 16 channels.
+// A lane holds the tokens `row` and `row` + 8, its two "halves".
 
 namespace tercet::kda::cuda {
 
-template <class T, int kKeySize, Pass kPass>
+template <class Variant, Pass kPass>
 class ChunkPreparer {
+  using T = typename Variant::Element;
+  static constexpr int kKeySize = Variant::kKeySize;
+  static constexpr bool kHasQueries = kPass != Pass::checkpoint;
+  using Halves = float[2][4];
+  using Factoring = DecayByFactoring<Variant, kPass>;
+
  public:
-  __device__ ChunkPreparer(const Operands& operands, const HeadGate& gate, ScanStorage<kKeySize>& storage,
-                           const RingCursor<kKeySize>& ring, int warp, int tokens)
-      : operands_(operands),
-        gate_(gate),
-        gate_offset_(storage.gate_offset),
-        key_products_(storage.key_products[warp]),
-        first_decay_(ring.first_decay()),
-        slot_(ring.slot()),
-        tokens_(tokens) {}
+  __device__ ChunkPreparer(const Operands& operands, const LoadedChunk<Variant>& chunk, float (*key_products)[8])
+      : operands_(operands), chunk_(chunk), key_products_(key_products), slot_(chunk.slot), tokens_(chunk.tokens) {}
 
   /// `beta_bits` is the raw beta of token lane % 16.
   __device__ __forceinline__ void run(uint32_t beta_bits) {
-    if (tokens_ < kChunk) clear_missing_tokens();
+    const bool factors = Factoring::suits(operands_, chunk_.gate);
+    if (tokens_ < kChunk) clear_missing_tokens(factors ? Factoring::kNoDecay : 0);
     measure_norms();
-    if (operands_.g.dtype == DType::float32) {
-      apply_gate<float>();
+    float read_scale = 1;
+    if (factors) {
+      Factoring(chunk_).run(products_);
+      read_scale = Factoring::kReadScale;
     } else {
-      apply_gate<T>();
+      DecayByHalving<Variant, kPass>(chunk_, shifts_).run(operands_.g.dtype, products_);
     }
     const float beta = activate_beta(operands_.beta_form, to_float(beta_bits, operands_.beta.dtype));
-    store_products(lane_ % kChunk < tokens_ ? beta : 0);
+    store_products(lane_ % kChunk < tokens_ ? beta : 0, read_scale);
     __syncwarp();
     invert();
   }
 
  private:
-  static constexpr int kSteps = kKeySize / 16;
-  static constexpr bool kHasQueries = kPass != Pass::checkpoint;
-  using Halves = float[2][4];
-
-  /// TMA brings whole chunks, so the last one holds another sequence's tokens, which may be anything.
-  __device__ void clear_missing_tokens() {
+  /// Whole chunks are loaded, so the last one holds other tokens, which may be anything.
+  __device__ void clear_missing_tokens(uint32_t gate_bits) {
     const int gate_blocks = kKeySize * size_of(operands_.g.dtype) / kBlockRowBytes;
-    const auto clear = [&](Block& block) {
+    const auto clear = [&](Block& block, uint32_t bits = 0) {
 #pragma unroll 1
-      for (int token = tokens_ + lane_ / 8; token < kChunk; token += 4) block.pieces[token][lane_ % 8] = uint4{};
+      for (int token = tokens_ + lane_ / 8; token < kChunk; token += 4)
+        block.pieces[token][lane_ % 8] = {bits, bits, bits, bits};
     };
     for (auto& read : slot_.reads) clear(read.k), clear(read.q);
     for (Block& block : slot_.values) clear(block);
-    for (int i = 0; i < gate_blocks; ++i) clear(slot_.gate_blocks()[i]);
+    for (int i = 0; i < gate_blocks; ++i) clear(slot_.gate_blocks()[i], gate_bits);
     __syncwarp();
-  }
-
-  __device__ __forceinline__ uint4* step_row(Block& block, int step) const {
-    return block.piece(lane_ % 16, step % 4 * 2 + lane_ / 16);
-  }
-
-  __device__ __forceinline__ void load_step(int step, PackedTile& k, PackedTile& q) const {
-    load_blocks(step_row(slot_.reads[step / 4].k, step), k);
-    if constexpr (kHasQueries) {
-      load_blocks(step_row(slot_.reads[step / 4].q, step), q);
-    } else {
-      q[0] = q[1] = q[2] = q[3] = 0;
-    }
   }
 
   /// q and k enter the products as they came, and their norms scale the float32 results: one rounding fewer.
@@ -96,9 +79,9 @@ class ChunkPreparer {
       query_factor_[half] = norm_factor(operands_, row_diagonal(by_q[half] + 2));
       own_score_[half] = row_diagonal(by_k[half] + 2);
       if constexpr (kIsHalf<T>) {
-        key_shift_[half] = take_power_of_two(key_factor_[half]);
-        query_shift_[half] = take_power_of_two(query_factor_[half]);
-        own_score_[half] *= key_shift_[half] * query_shift_[half];
+        shifts_.key[half] = take_power_of_two(key_factor_[half]);
+        shifts_.query[half] = take_power_of_two(query_factor_[half]);
+        own_score_[half] *= shifts_.key[half] * shifts_.query[half];
       }
       query_factor_[half] *= operands_.scale;
     }
@@ -111,172 +94,23 @@ class ChunkPreparer {
     return __uint_as_float(bits & 0x7f800000U);
   }
 
-  static __device__ __forceinline__ void to_halves(const PackedTile& tile, Halves& values) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float2 pair = unpack<T>(tile[i]);
-      values[i % 2][i / 2 * 2] = pair.x;
-      values[i % 2][i / 2 * 2 + 1] = pair.y;
-    }
+  /// Selecting, unlike masking by multiplication, leaves no trace of a later token.
+  __device__ __forceinline__ float below_diagonal(int block, int i) const {
+    return block == 1 || lane_ % 4 * 2 + i % 2 < row_ ? products_[block][i] : 0;
   }
 
-  __device__ __forceinline__ void store_step(Block& block, int step, const Halves& x) const {
-    store_blocks(step_row(block, step), {pack<T>(x[0][0], x[0][1]), pack<T>(x[1][0], x[1][1]),
-                                         pack<T>(x[0][2], x[0][3]), pack<T>(x[1][2], x[1][3])});
-  }
-
-  /// The base-2 log of each token's decay.
-  template <class G, Gate kForm>
-  __device__ __forceinline__ void compute_log_decays(int step, Halves& logs) const {
-    Halves g;
-    if constexpr (std::is_same_v<G, float>) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const uint4* piece =
-            slot_.gate_blocks()[step / 2].piece(row_ + i % 2 * 8, step % 2 * 4 + i / 2 * 2 + lane_ % 4 / 2);
-        const float2 pair = reinterpret_cast<const float2*>(piece)[lane_ % 2];
-        g[i % 2][i / 2 * 2] = pair.x;
-        g[i % 2][i / 2 * 2 + 1] = pair.y;
-      }
-    } else {
-      PackedTile packed;
-      load_blocks(step_row(slot_.writes[step / 4], step), packed);
-      to_halves(packed, g);
-    }
-    float offsets[4];
-    load_columns(gate_offset_ + 16 * step, offsets);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float x = kForm == Gate::precomputed ? g[half][i] : g[half][i] * gate_.slope + offsets[i];
-        logs[half][i] = (row_ + 8 * half < tokens_ ? gate_.gain : 0) * HeadGate::shape(kForm, x);
-      }
-    }
-  }
-
-  /// Gives each token's decay, and stores the whole chunk's. That one comes from the sum of the logs, since a product
-  /// of numbers near 1 would round a slow gate 16 times, and the state would gather those errors.
-  __device__ __forceinline__ void exponentiate(int step, Halves& logs, Halves& decays) const {
-    const int first_channel = 16 * step + lane_ % 4 * 4;
-    float log_sums[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      decays[0][i] = fast_exp2(logs[0][i]), decays[1][i] = fast_exp2(logs[1][i]);
-      if (kDefersFirstDecay<T, kPass> && row_ == 0) {
-        first_decay_[first_channel + i] = decays[0][i];
-        logs[0][i] = 0, decays[0][i] = 1;
-      }
-      log_sums[i] = logs[0][i] + logs[1][i];
-    }
-    float log_sum = scatter_sums<4>(log_sums);
-    log_sum += __shfl_xor_sync(kAllLanes, log_sum, 16);
-    if (row_ < 4) slot_.decay[first_channel + row_] = fast_exp2(log_sum);
-  }
-
-  /// Adds the products of 8 later keys and queries with 8 earlier keys: two floats of each.
-  static __device__ __forceinline__ void multiply(float (&sums)[4], const float (&k)[4], const float (&q)[4],
-                                                  const float (&earlier)[4]) {
-    const auto query_pair = [&](int i) { return kHasQueries ? pack<T>(q[i], q[i + 1]) : 0; };
-    mma<T>(sums, {pack<T>(k[0], k[1]), query_pair(0), pack<T>(k[2], k[3]), query_pair(2)},
-           pack<T>(earlier[0], earlier[1]), pack<T>(earlier[2], earlier[3]));
-  }
-
-  /// At each level the chunk is cut into spans of 2^level tokens. `read_k` and `read_q` have decayed since their span's
-  /// start, `write_k` to its end, and `span` is the decay over all of it. Neighbouring spans meet, then merge.
-  __device__ __forceinline__ void decay_step(int step, Halves& logs) {
-    PackedTile packed_k, packed_q;
-    load_step(step, packed_k, packed_q);
-    Halves span, read_k, read_q, write_k;
-    exponentiate(step, logs, span);
-    to_halves(packed_k, write_k);
-    to_halves(packed_q, read_q);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if constexpr (kIsHalf<T>) write_k[half][i] *= key_shift_[half], read_q[half][i] *= query_shift_[half];
-        read_k[half][i] = write_k[half][i] * span[half][i];
-        read_q[half][i] *= span[half][i];
-      }
-    }
-#pragma unroll
-    for (int level = 0; level < 3; ++level) {
-      const bool later = (row_ >> level) % 2 == 1;
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        multiply(within_halves_[level][half], read_k[half], read_q[half], write_k[half]);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const float neighbour = __shfl_xor_sync(kAllLanes, span[half][i], 4 << level);
-          span[half][i] *= neighbour;
-          if (later) read_k[half][i] *= neighbour, read_q[half][i] *= neighbour;
-          if (!later) write_k[half][i] *= neighbour;
-        }
-      }
-    }
-    multiply(across_halves_, read_k[1], read_q[1], write_k[0]);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      read_k[1][i] *= span[0][i];
-      read_q[1][i] *= span[0][i];
-      write_k[0][i] *= span[1][i];
-    }
-    __syncwarp();  // the keys overwrite a gate that other lanes have read
-    store_step(slot_.reads[step / 4].k, step, read_k);
-    if constexpr (kHasQueries) store_step(slot_.reads[step / 4].q, step, read_q);
-    store_step(slot_.writes[step / 4], step, write_k);
-  }
-
-  /// The next step's gate is computed beside this step's products, so that both pipes have work.
-  template <class G, Gate kForm>
-  __device__ __forceinline__ void decay_all_steps() {
-    Halves logs;
-    compute_log_decays<G, kForm>(0, logs);
-#pragma unroll 1
-    for (int step = 0; step < kSteps - 1; ++step) {
-      Halves next;
-      compute_log_decays<G, kForm>(step + 1, next);
-      decay_step(step, logs);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) logs[i / 4][i % 4] = next[i / 4][i % 4];
-    }
-    decay_step(kSteps - 1, logs);
-  }
-
-  template <class G>
-  __device__ __forceinline__ void apply_gate() {
-    if (gate_.form == Gate::bounded) {
-      decay_all_steps<G, Gate::bounded>();
-    } else if (gate_.form == Gate::softplus) {
-      decay_all_steps<G, Gate::softplus>();
-    } else {
-      decay_all_steps<G, Gate::precomputed>();
-    }
-  }
-
-  /// Element `i` of a diagonal block's sums, from the level at which its two tokens met. Selecting, unlike masking by
-  /// multiplication, leaves no trace of a later token.
-  __device__ __forceinline__ float below_diagonal(int half, int i) const {
-    const int column = lane_ % 4 * 2 + i % 2;
-    const int differing = row_ ^ column;
-    const float product = differing >= 4   ? within_halves_[2][half][i]
-                          : differing >= 2 ? within_halves_[1][half][i]
-                                           : within_halves_[0][half][i];
-    return column < row_ ? product : 0;
-  }
-
-  /// Stores the factors, the scores, and the matrix to invert: A diag(beta), or in reverse diag(beta) A.
-  __device__ __forceinline__ void store_products(float beta_of_lane) {
+  /// Stores the factors, the scores, and the matrix to invert: A diag(beta), or in reverse diag(beta) A. The factors
+  /// that meet the slot's reads also take `read_scale`.
+  __device__ __forceinline__ void store_products(float beta_of_lane, float read_scale) {
     float row_factor[2], column_factor[2][2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float write_factor = key_factor_[half] * __shfl_sync(kAllLanes, beta_of_lane, row_ + 8 * half);
       if (lane_ % 4 == 0) {
         const int position = fragment_order(row_ + 8 * half);
-        slot_.query_factor[position] = query_factor_[half];
-        slot_.key_factor[position] = key_factor_[half];
-        slot_.write_factor[position] = write_factor;
+        slot_.query_factor[position] = query_factor_[half] * read_scale;
+        slot_.key_factor[position] = key_factor_[half] * (kPass == Pass::reverse ? 1 : read_scale);
+        slot_.write_factor[position] = write_factor * (kPass == Pass::reverse ? read_scale : 1);
       }
       row_factor[half] = kPass == Pass::reverse ? write_factor : key_factor_[half];
 #pragma unroll
@@ -291,11 +125,8 @@ class ChunkPreparer {
       float keys[2], scores[2];
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        keys[i] = block == 1 ? across_halves_[i] : below_diagonal(row_half, i);
-        keys[i] *= row_factor[row_half] * column_factor[column_half][i];
-        scores[i] = block == 1                  ? across_halves_[2 + i]
-                    : lane_ % 4 * 2 + i == row_ ? own_score_[row_half]
-                                                : below_diagonal(row_half, 2 + i);
+        keys[i] = below_diagonal(block, i) * (row_factor[row_half] * column_factor[column_half][i]);
+        scores[i] = block != 1 && lane_ % 4 * 2 + i == row_ ? own_score_[row_half] : below_diagonal(block, 2 + i);
         scores[i] *= query_factor_[row_half];
       }
       reinterpret_cast<float2*>(key_products_[8 * block])[lane_] = {keys[0], keys[1]};
@@ -335,19 +166,16 @@ class ChunkPreparer {
   }
 
   const Operands& operands_;
-  const HeadGate& gate_;
-  const float* gate_offset_;
+  const LoadedChunk<Variant>& chunk_;
   float (*key_products_)[8];
-  float* first_decay_;
-  Slot<kKeySize>& slot_;
+  Slot<Variant>& slot_;
   const int tokens_;
   const int lane_ = unhoistable_lane_index();
   const int row_ = lane_ / 4;
 
   float key_factor_[2], query_factor_[2], own_score_[2];
-  float key_shift_[2], query_shift_[2];
-  Halves within_halves_[3]{};
-  float across_halves_[4]{};
+  Shifts shifts_;
+  TokenProducts products_;
 };
 
 }  // namespace tercet::kda::cuda

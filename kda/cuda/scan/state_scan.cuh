@@ -2,79 +2,80 @@
 
 #include "cuda/checkpoint.cuh"
 #include "cuda/ptx/warp.cuh"
-#include "cuda/ptx/warpgroup.cuh"
-#include "cuda/scan/intermediates.cuh"
 #include "cuda/scan/ring.cuh"
-#include "cuda/segment.cuh"
+#include "cuda/scan/walk.cuh"
 
-// The sequential part of the scan. The state stays in float32 wgmma accumulators, transposed: a warp holds 16 values
+// The sequential part of the scan. The state stays in float32 accumulators, transposed: a warp holds 16 values
 // by all K keys. Every tile here is 16 values by 16 tokens. The algebra is in docs/kda-kernels.md.
 
 namespace tercet::kda::cuda {
 
-template <class T, int kKeySize, Pass kPass>
+template <class Variant, Pass kPass>
 class StateScan {
- public:
-  __device__ StateScan(const ScanParams& params, ScanStorage<kKeySize>& storage, const Segment& segment, int head,
-                       int warp)
-      : params_(params), storage_(storage), segment_(segment), head_(head), warp_(warp) {}
+  using T = typename Variant::Element;
+  using Chip = typename Variant::Chip;
+  static constexpr int kKeySize = Variant::kKeySize;
 
-  __device__ __forceinline__ void run() {
+ public:
+  __device__ StateScan(const ScanParams& params, ScanStorage<Variant>& storage, const Walk& walk, int warp)
+      : params_(params), storage_(storage), walk_(walk), segment_(walk.segment), warp_(warp) {}
+
+  __device__ __forceinline__ void run(RingCursor<Variant> ring) {
     load_first_state();
-    RingCursor<kKeySize> ring(storage_, params_.operands.g.dtype, 0);
-    const bool keeps_intermediates = kPass == Pass::forward && params_.intermediate_states.data != nullptr;
-    const int interval = keeps_intermediates ? params_.chunks_per_intermediate : segment_.chunks();
-    int64_t intermediate = keeps_intermediates ? first_intermediate() : 0;
-    for (int step = 0; step < segment_.chunks(); step += interval) {
-      if (keeps_intermediates) store_intermediate(intermediate++);
-      walk(ring, step, min(step + interval, segment_.chunks()));
+    if constexpr (kPass == Pass::forward) {
+      for (int step = 0, stop; stop = store_wanted_states(step), step < segment_.chunks(); step = stop) {
+        take_steps(ring, step, stop);
+      }
+    } else {
+      take_steps(ring, 0, segment_.chunks());
     }
-    if (params_.last_state.data != nullptr) {
-      visit_state<float>(params_.last_state, segment_.sequence, [](float* stored, float held) { *stored = held; });
-    }
+    store_state(walk_.last_state(params_));
   }
 
  private:
-  using Reads = SharedOperand<T, 2 * kChunk, kKeySize>;
-  using Writes = SharedOperand<T, kChunk, kKeySize>;
+  using Reads = typename Chip::template Operand<T, 2 * kChunk, kKeySize>;
+  using Writes = typename Chip::template Operand<T, kChunk, kKeySize>;
   using Rounded = uint32_t[kKeySize / 4];
 
   /// Where keys repeat, gradients are small differences of large terms. The backward passes are bound by memory, so
   /// they spend a second product on the rounding error of each operand that matters there.
   static constexpr bool kDoublesPrecision = kPass != Pass::forward;
 
-  __device__ __forceinline__ void walk(RingCursor<kKeySize>& ring, int first_step, int end_step) {
-    T* const results =
-        row_of<T>(params_.result, segment_.batch, segment_.start + lane_ / 2, head_) + 16 * warp_ + lane_ % 2 * 8;
+  __device__ __forceinline__ void take_steps(RingCursor<Variant>& ring, int first_step, int end_step) {
+    T* const results = row_of<T>(params_.result, segment_.batch, segment_.start + lane_ / 2, walk_.head) +
+                       first_value() + lane_ % 2 * 8;
+    const bool stores = kPass == Pass::forward || !walk_.summarizes();
 #pragma unroll 1
     for (int step = first_step; step < end_step; ++step, ring.advance(1)) {
-      const int chunk = segment_.chunk_at<kPass>(step);
+      const int chunk = walk_.chunk_at<kPass>(step);
       Rounded rounded;
       pack<T>(state_, rounded);
-      if constexpr (kPass != Pass::forward) store_checkpoint(chunk, rounded);
+      if (kPass != Pass::forward && stores) store_checkpoint(chunk, rounded);
 
       ring.wait_until_prepared();
-      finish_products(state_);  // none is in flight, but unless told so here ptxas serialises the step
+      Chip::finish_products(state_);  // none is in flight, but unless told so here ptxas serialises the step
       FloatTile result;
       if constexpr (kPass == Pass::reverse) {
         start_reverse_step(ring.slot(), rounded, result);
       } else {
         start_forward_step(ring.slot(), rounded, result);
       }
-      store_result(result, results + chunk * kChunk * params_.result.token_stride, segment_.tokens_in(chunk));
-      finish_products(state_);
-      if constexpr (kDefersFirstDecay<T, kPass>) decay_state(ring.first_decay());
+      store_result(result, results + chunk * kChunk * params_.result.token_stride,
+                   stores ? segment_.tokens_in(chunk) : 0);
+      Chip::finish_products(state_);
+      if constexpr (kDefersFirstDecay<T, kPass>) decay_state(ring.slot().first_decay);
       ring.release();
     }
   }
 
   /// Gives o, or for a checkpoint the residuals, and leaves the state's update in flight.
-  __device__ __forceinline__ void start_forward_step(Slot<kKeySize>& slot, Rounded& rounded, FloatTile& result) {
+  __device__ __forceinline__ void start_forward_step(Slot<Variant>& slot, Rounded& rounded, FloatTile& result) {
     // What the state holds for each key and, in the second half, for each query.
     constexpr int kColumns = kPass == Pass::forward ? 2 * kChunk : kChunk;
     float recalled[kColumns / 2]{};
-    start_products([&] { Reads(slot.reads).template contract_channels<kColumns>(rounded, recalled, false); }, rounded,
-                   recalled);
+    Chip::start_products([&] { Reads(slot.reads).template contract_channels<kColumns>(rounded, recalled, false); },
+                         rounded, recalled);
+    __syncwarp();  // or ptxas would hold up the products with the loads that follow
     decay_state(slot.decay);
     PackedTile packed;
     FloatTile residual;
@@ -82,7 +83,7 @@ class StateScan {
     load_values(slot, packed);
     unpack<T>(packed, residual);
     load_columns(slot.key_factor, key_factor);
-    finish_products(recalled);
+    Chip::finish_products(recalled);
 
     // What each token's value adds to the state, and to the earlier tokens of the chunk.
 #pragma unroll
@@ -94,7 +95,7 @@ class StateScan {
     scale_columns(slot.write_factor, residual, written);
     pack<T>(written, packed);
     if constexpr (kPass == Pass::forward) {
-      start_products([&] { Writes(slot.writes).contract_tokens(packed, state_); }, packed, state_);
+      Chip::start_products([&] { Writes(slot.writes).contract_tokens(packed, state_); }, packed, state_);
       scale_columns(slot.query_factor, recalled + 8, result);
       PackedTile scores;
       load_triangle<false>(slot.scores, scores);
@@ -105,26 +106,26 @@ class StateScan {
         Writes(slot.writes).contract_tokens(packed, state_);
         Writes(slot.writes).contract_tokens(remainder, state_);
       };
-      start_products(issue, packed, remainder, state_);
+      Chip::start_products(issue, packed, remainder, state_);
 #pragma unroll
       for (int i = 0; i < 8; ++i) result[i] = residual[i];
     }
   }
 
   /// The transpose of a forward step. Gives the gradient of v, short of its factor beta.
-  __device__ __forceinline__ void start_reverse_step(Slot<kKeySize>& slot, Rounded& rounded, FloatTile& result) {
+  __device__ __forceinline__ void start_reverse_step(Slot<Variant>& slot, Rounded& rounded, FloatTile& result) {
     const auto recall = [&](bool accumulate) {
       Writes(slot.writes).template contract_channels<kChunk>(rounded, result, accumulate);
     };
-    start_products([&] { recall(false); }, rounded);
-    finish_products(result);
+    Chip::start_products([&] { recall(false); }, rounded);
+    Chip::finish_products(result);
     pack_remainder<T>(state_, rounded, rounded);
-    start_products([&] { recall(true); }, rounded, result);
+    Chip::start_products([&] { recall(true); }, rounded, result);
     decay_state(slot.decay);
     PackedTile d_o, scores;
     load_values(slot, d_o);
     load_triangle<true>(slot.scores, scores);
-    finish_products(result);
+    Chip::finish_products(result);
 
     add_triangular(result, d_o, scores);
     scale_columns(slot.key_factor, result, result);
@@ -143,7 +144,7 @@ class StateScan {
       Reads(slot.reads).contract_tokens(through_keys, state_);
       Reads(slot.reads).contract_tokens(through_queries, state_, kChunk);
     };
-    start_products(issue, through_keys, through_queries, state_);
+    Chip::start_products(issue, through_keys, through_queries, state_);
   }
 
   __device__ __forceinline__ void decay_state(const float* decay) {
@@ -160,13 +161,13 @@ class StateScan {
     for (int i = 0; i < 8; ++i) scaled[i] = tile[i] * columns[column_of(i)];
   }
 
-  __device__ __forceinline__ void load_values(Slot<kKeySize>& slot, PackedTile& tile) const {
+  __device__ __forceinline__ void load_values(Slot<Variant>& slot, PackedTile& tile) const {
     load_blocks<true>(slot.values[warp_ / 4].piece(lane_ % 8 + lane_ / 16 * 8, warp_ % 4 * 2 + lane_ / 8 % 2), tile);
   }
 
   template <bool kTranspose>
   __device__ __forceinline__ void load_triangle(const Triangle& triangle, PackedTile& blocks) const {
-    load_blocks<kTranspose>(&triangle.rows[lane_ % 24], blocks);
+    load_blocks<kTranspose>(&triangle.rows[min(lane_, 23)], blocks);
   }
 
   /// Mixes each token's column into the later ones, or in reverse into the earlier ones.
@@ -177,7 +178,7 @@ class StateScan {
   }
 
   /// Multiplies by the triangular inverse. Its unit diagonal is the accumulator, which is never rounded.
-  __device__ __forceinline__ void solve(const Slot<kKeySize>& slot, FloatTile& tile) const {
+  __device__ __forceinline__ void solve(const Slot<Variant>& slot, FloatTile& tile) const {
     PackedTile rounded, remainder, inverse;
     load_triangle<kPass != Pass::reverse>(slot.inverse[0], inverse);
     pack<T>(tile, rounded);
@@ -196,6 +197,7 @@ class StateScan {
     const auto swizzled = [](int row) { return row ^ (row & 8) / 2; };
     PackedTile packed;
     pack<T>(tile, packed);
+    __syncwarp();
     store_blocks<true>(rows + swizzled(lane_), packed);
     __syncwarp();
     const int token = lane_ / 2;
@@ -205,19 +207,21 @@ class StateScan {
 
   __device__ __forceinline__ void store_checkpoint(int chunk, const Rounded& rounded) const {
     uint4* const tiles = checkpoint_of<kKeySize>(static_cast<uint4*>(params_.checkpoints), params_.operands,
-                                                 segment_.first_chunk_slot + chunk, head_);
+                                                 segment_.first_chunk_slot + chunk, walk_.head);
 #pragma unroll
     for (int step = 0; step < kKeySize / 16; ++step) {
-      __stcs(tiles + checkpoint_tile<kKeySize>(warp_, step) + lane_,
+      __stcs(tiles + checkpoint_tile<kKeySize>(first_value() / 16, step) + lane_,
              uint4{rounded[4 * step], rounded[4 * step + 1], rounded[4 * step + 2], rounded[4 * step + 3]});
     }
   }
 
+  __device__ __forceinline__ int first_value() const { return walk_.first_value + 16 * warp_; }
+
   /// Calls visit(address in the tensor, element in the registers) for this thread's part of the state.
   template <class Stored, class Visit>
-  __device__ __forceinline__ void visit_state(const StateTensor& tensor, int64_t slot, Visit visit) {
-    Stored* block = state_of<Stored>(tensor, slot, head_) + (16 * warp_ + lane_ / 4) * tensor.value_stride +
-                    lane_ % 4 * 2 * tensor.key_stride;
+  __device__ __forceinline__ void visit_state(const HeadState<Stored>& tensor, Visit visit) {
+    if (tensor.data == nullptr) return;
+    Stored* block = tensor.at(lane_ % 4 * 2, first_value() + lane_ / 4);
 #pragma unroll
     for (int i = 0; i < kKeySize / 2; ++i) {
       visit(block + i % 2 * tensor.key_stride + i % 4 / 2 * 8 * tensor.value_stride, state_[i]);
@@ -226,25 +230,62 @@ class StateScan {
   }
 
   __device__ __forceinline__ void load_first_state() {
-    if (params_.first_state.data == nullptr) return;
-    visit_state<float>(params_.first_state, segment_.sequence, [](float* stored, float& held) { held = *stored; });
+    if (kPass == Pass::checkpoint && walk_.task == Task::matrix) {
+      const int diagonal = first_value() + lane_ / 4 - lane_ % 4 * 2;
+#pragma unroll
+      for (int i = 0; i < kKeySize / 2; ++i) state_[i] = i / 4 * 8 + i % 2 - i % 4 / 2 * 8 == diagonal ? 1 : 0;
+    } else {
+      visit_state(walk_.first_state(params_), [](float* stored, float& held) { held = *stored; });
+    }
   }
 
-  __device__ int64_t first_intermediate() const {
-    return params_.first_intermediates != nullptr ? params_.first_intermediates[segment_.sequence]
-                                                  : int64_t{segment_.sequence} * count_intermediates(params_, segment_);
+  __device__ __forceinline__ void store_state(const HeadState<float>& tensor) {
+    visit_state(tensor, [](float* stored, float held) { *stored = held; });
   }
 
-  __device__ __forceinline__ void store_intermediate(int64_t index) {
-    if (index >= params_.intermediate_capacity) return;
-    visit_state<uint16_t>(params_.intermediate_states, index,
-                          [](uint16_t* stored, float held) { *stored = pack<T>(held, 0); });
+  /// Stores the state wherever the caller wants the one before this step. Returns the next step that has such a state,
+  /// or else the number of steps.
+  __device__ __forceinline__ int store_wanted_states(int step) {
+    int stop = segment_.chunks();
+    if (params_.intermediate_states.data != nullptr && step < stop) {
+      store_intermediate((segment_.offset / kChunk + step) / params_.chunks_per_intermediate);
+      stop = min(stop, step + params_.chunks_per_intermediate);
+    }
+    const SlotTable& slots = params_.operands.slots;
+#pragma unroll 1
+    for (int first = 0; first < slots.save_slots.columns; first += kWarpSize) {
+      const Save save = slots.save(segment_.sequence, first + lane_);
+      const int save_step = walk_.step_of_position(save.position);
+#pragma unroll 1
+      for (uint32_t due = __ballot_sync(kAllLanes, save_step == step); due != 0; due &= due - 1) {
+        store_state({params_.last_state, __shfl_sync(kAllLanes, save.slot, __ffs(due) - 1), walk_.head});
+      }
+      stop = __reduce_min_sync(kAllLanes, save_step > step ? min(save_step, stop) : stop);
+    }
+    return stop;
+  }
+
+  __device__ __forceinline__ int64_t first_intermediate() const {
+    if (params_.first_intermediates != nullptr) return params_.first_intermediates[segment_.sequence];
+    const auto count = [&](int sequence) {
+      const int interval = params_.chunks_per_intermediate;
+      return (segment_of_sequence(params_.operands, sequence).chunks() + interval - 1) / interval;
+    };
+    if (params_.operands.cu_seqlens.data == nullptr) return int64_t{segment_.sequence} * count(0);
+    return sum_over_lanes<kWarpSize>(int64_t{lane_ < segment_.sequence ? count(lane_) : 0});
+  }
+
+  __device__ __forceinline__ void store_intermediate(int in_sequence) {
+    const int64_t first = first_intermediate();
+    if (first + in_sequence >= params_.intermediate_capacity) return;
+    visit_state(HeadState<uint16_t>(params_.intermediate_states, first + in_sequence, walk_.head),
+                [](uint16_t* stored, float held) { *stored = pack<T>(held, 0); });
   }
 
   const ScanParams& params_;
-  ScanStorage<kKeySize>& storage_;
+  ScanStorage<Variant>& storage_;
+  const Walk& walk_;
   const Segment& segment_;
-  const int head_;
   const int warp_;
   const int lane_ = lane_index();
   float state_[kKeySize / 2]{};

@@ -17,6 +17,7 @@ HEAD_SIZE = 128
 
 _MIXED_LENGTHS = (1300, 547, 2048, 963, 271, 3063)
 _SHORT_LENGTH = 64
+_UNDERFILLING = ((12, 8192), (12, 131072), (96, 512))  # heads and tokens
 _DECODE_BATCHES = (1, 16, 256)
 _LEAVES = ("q", "k", "v", "g", "beta", "A_log", "dt_bias", "initial_state")
 _LABEL_WIDTH, _CELL_WIDTH = 54, 27
@@ -57,6 +58,7 @@ def run(
 
 def cases(device: torch.device, heads: int | None, tokens: int | None) -> Iterator[Case]:
     on_gpu = device.type == "cuda"
+    has_all_shapes = on_gpu and heads is None and tokens is None
     scaling_heads, longest = heads or (12 if on_gpu else 1), tokens or 1 << 20
     heads, tokens = heads or (96 if on_gpu else 8), tokens or (8192 if on_gpu else 2048)
     packings = {f"{tokens:,} tokens": [tokens]}
@@ -68,12 +70,18 @@ def cases(device: torch.device, heads: int | None, tokens: int | None) -> Iterat
             yield Case(row, f"{title}, {_heads(heads)}, {packing}", heads, lengths)
         if on_gpu and row == "prefill" and (count := tokens // _SHORT_LENGTH):
             yield Case(row, f"{title}, {_heads(heads)}, {count:,} x {_SHORT_LENGTH}", heads, [_SHORT_LENGTH] * count)
+    if has_all_shapes:
+        for packing, lengths in packings.items():
+            yield Case("prefill", f"prefill, 64 heads, {packing}", 64, lengths)
+        for count, length in _UNDERFILLING:
+            yield Case("prefill", f"prefill, {count} heads, {length:,} tokens", count, [length])
     for packing, lengths in list(packings.items())[:2]:
         yield Case("train", f"forward + backward, {_heads(heads)}, {packing}", heads, lengths, backward=True)
     for batch in _DECODE_BATCHES:
         yield Case("decode", f"decode, {_heads(heads)}, batch of {batch}", heads, [1] * batch)
-    # With its gradients, the longest length would need more than twice the memory.
-    for title, backward, shifts in (("forward", False, (6, 4, 2, 0)), ("forward + backward", True, (6, 4, 2))):
+    # With its gradients, the longest length needs more memory than most hosts have.
+    with_gradients = (6, 4, 2, 0) if on_gpu else (6, 4, 2)
+    for title, backward, shifts in (("forward", False, (6, 4, 2, 0)), ("forward + backward", True, with_gradients)):
         for length in (longest >> shift for shift in shifts if longest >> shift):
             label = f"scaling, {title}, {_heads(scaling_heads)}, {length:,} tokens"
             yield Case("scaling", label, scaling_heads, [length], backward)
@@ -179,6 +187,8 @@ def _cell(case: Case, implementation: Implementation, x: Inputs, device: torch.d
         cell = _format_ms(measure.median_ms(call, device))
         if case.row in ("train", "scaling"):
             cell += f", {measure.extra_bytes(call, device) / 2**20:,.0f} MiB"
+        elif device.type == "cuda":
+            cell += f", host {measure.host_us(call):,.0f} us"
     return cell
 
 

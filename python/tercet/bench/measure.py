@@ -13,6 +13,7 @@ Call = Callable[[], object]
 _WARM_UP_MS = 25
 _MEASURE_MS = 200
 _LEAST_REPEATS = 3
+_BURST_CALLS = 20
 _FLUSH_BYTES = 256 << 20  # more than any last-level cache that one process has to itself
 
 
@@ -27,6 +28,18 @@ def median_ms(call: Call, device: torch.device) -> float:
     for _ in range(int(_WARM_UP_MS / estimate)):
         call()
     return statistics.median(time_calls(call, flush, max(_LEAST_REPEATS, int(_MEASURE_MS / estimate))))
+
+
+def host_us(call: Call) -> float:
+    """How long the host takes to queue one call on a GPU. A burst is too short to fill the queue."""
+    bursts = []
+    for _ in range(5):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(_BURST_CALLS):
+            call()
+        bursts.append((time.perf_counter() - start) / _BURST_CALLS * 1e6)
+    return statistics.median(bursts)
 
 
 def copy_bytes_per_ms(device: torch.device) -> float:

@@ -27,11 +27,22 @@ class Options(NamedTuple):
     lower_bound: float
     beta_form: int
     normalize_qk: bool
+    batch_invariant: bool
     state_v_first: bool
     recurrent: bool
     output_final_state: bool
     state_interval: int = 64
     intermediate_states: int | None = None  # how many to return
+
+
+class Slots(NamedTuple):
+    """Indices into a pool of states: Slots in tercet/kda/arguments.h."""
+
+    own: Tensor | None
+    accepted_tokens: Tensor | None = None
+    initial: Tensor | None = None
+    save_positions: Tensor | None = None
+    save_slots: Tensor | None = None
 
 
 def state_shape(inputs: Inputs, state_v_first: bool) -> tuple[int, int, int, int]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from tercet.kda import _native
+from tercet.kda import _native, _padding
 from tercet.kda._arguments import Inputs, state_shape
 from tercet.kda._errors import UnsupportedError
 
@@ -17,16 +17,19 @@ _GPU_TYPES = (torch.bfloat16, torch.float16)
 _CPU_TYPES = (torch.float32, torch.bfloat16)
 _KERNEL_FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _INDEX_TYPES = (torch.int64, torch.int32)
-_GPU_HEAD_SIZES = (64, 128)
-_MAX_CPU_HEAD_SIZE = 256
+_MAX_HEAD_SIZE = 256
+_LEAST_SHARED_BYTES = 99 * 1024  # for a block, on Ada and the smaller Ampere and Blackwell GPUs
 _REQUIRED = Inputs._fields[:5]
 
 
-def checked(inputs: Inputs, state_v_first: bool, recurrent: bool) -> Inputs:
-    """Raises ValueError or TypeError for a wrong call, and UnsupportedError for one that only FLA can run."""
+def checked(inputs: Inputs, state_v_first: bool, recurrent: bool, pads: bool = False) -> Inputs:
+    """Raises ValueError or TypeError for a wrong call, and UnsupportedError for one that only FLA can run.
+
+    `pads` says that the caller will widen the heads to a size that a GPU takes.
+    """
     _check_kinds(inputs)
     _check_shapes(inputs, state_v_first, recurrent)
-    _check_support(inputs)
+    _check_support(inputs, pads)
     if forward_ad._current_level >= 0:
         _refuse_tangents(inputs)
     q, k, v, g, beta, a_log, dt_bias, state, cu_seqlens = inputs
@@ -39,6 +42,14 @@ def checked(inputs: Inputs, state_v_first: bool, recurrent: bool) -> Inputs:
     if beta.dtype not in _KERNEL_FLOAT_TYPES:
         beta = beta.float()
     return Inputs(q, k, v, g, beta, _as_vector(a_log), _as_vector(dt_bias), state, cu_seqlens)
+
+
+def with_flat_parameters(inputs: Inputs) -> Inputs:
+    """The one conversion that calls commonly need."""
+    a_log, dt_bias = inputs.A_log, inputs.dt_bias
+    if (a_log is None or a_log.ndim == 1) and (dt_bias is None or dt_bias.ndim == 1):
+        return inputs
+    return inputs._replace(A_log=_as_vector(a_log), dt_bias=_as_vector(dt_bias))
 
 
 def number(name: str, value: Any) -> float | None:
@@ -85,6 +96,15 @@ def check_host_copy(cu_seqlens_cpu: Tensor, cu_seqlens: Tensor, q: Tensor) -> No
     sequence_lengths("cu_seqlens_cpu", cu_seqlens_cpu, q)
     if cu_seqlens.is_cpu and cu_seqlens.tolist() != cu_seqlens_cpu.tolist():
         raise ValueError("cu_seqlens_cpu must hold the same values as cu_seqlens")
+
+
+def has_room_for_wide_keys(device: torch.device) -> bool:
+    shared_bytes: int = torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+    return shared_bytes > _LEAST_SHARED_BYTES and not _native.is_portable_forced()
+
+
+def _needs_gradients(inputs: Inputs) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
 
 
 def _check_kinds(inputs: Inputs) -> None:
@@ -136,24 +156,32 @@ def _check_shapes(inputs: Inputs, state_v_first: bool, recurrent: bool) -> None:
         _wrong_shape("initial_state", state, f"{layout} = {list(state_shape(inputs, state_v_first))}")
 
 
-def _check_support(inputs: Inputs) -> None:
+def _check_support(inputs: Inputs, pads: bool) -> None:
     q, k, v = inputs.q, inputs.k, inputs.v
     dtype, key_size, value_size = q.dtype, q.shape[3], v.shape[3]
     if k.dtype != dtype or v.dtype != dtype:
         name, other = ("k", k.dtype) if k.dtype != dtype else ("v", v.dtype)
         raise UnsupportedError("mixed-dtypes", f"{name} is {other}, but q is {dtype}; they must have one type")
+    if key_size > _MAX_HEAD_SIZE or value_size > _MAX_HEAD_SIZE:
+        _unsupported_heads(key_size, value_size, f"each must be at most {_MAX_HEAD_SIZE}")
     if q.is_cuda:
         if dtype not in _GPU_TYPES:
             raise UnsupportedError("dtype", f"q is {dtype}; on a GPU it must be bfloat16 or float16")
-        if key_size not in _GPU_HEAD_SIZES or value_size not in _GPU_HEAD_SIZES:
-            _unsupported_heads(key_size, value_size, "on a GPU each must be 64 or 128")
+        if key_size < _padding.LEAST_KEY_SIZE:
+            _unsupported_heads(
+                key_size, value_size, f"on a GPU keys must have at least {_padding.LEAST_KEY_SIZE} channels"
+            )
+        if not pads and (key_size, value_size) != _padding.gpu_sizes(key_size, value_size):
+            _unsupported_heads(key_size, value_size, "on a GPU this function takes 64, 128 or 256, and for v also 192")
         if not torch.compiler.is_compiling():  # a compiled call finds out when it runs
             _native.require_gpu(q.get_device())
+            if key_size > 128 and _needs_gradients(inputs) and not has_room_for_wide_keys(q.device):
+                _unsupported_heads(
+                    key_size, value_size, "this GPU lacks the shared memory for gradients of keys over 128"
+                )
     elif q.is_cpu:
         if dtype not in _CPU_TYPES:
             raise UnsupportedError("dtype", f"q is {dtype}; on the CPU it must be float32 or bfloat16")
-        if key_size > _MAX_CPU_HEAD_SIZE or value_size > _MAX_CPU_HEAD_SIZE:
-            _unsupported_heads(key_size, value_size, f"on the CPU each must be at most {_MAX_CPU_HEAD_SIZE}")
     elif not q.is_meta:
         raise UnsupportedError("device", f"q is on {q.device}; it must be on the CPU or a CUDA device")
 
@@ -166,8 +194,8 @@ def _refuse_tangents(inputs: Inputs) -> None:
 
 def _as_vector(parameter: Tensor | None) -> Tensor | None:
     """FLA reads a gate parameter as flat memory, and models store it in many shapes, such as [1, 1, HV, 1]."""
-    if parameter is None:
-        return None
+    if parameter is None or not parameter.dtype.is_floating_point:
+        return parameter
     if parameter.ndim != 1:
         parameter = parameter.reshape(-1)
     return parameter if parameter.dtype in _KERNEL_FLOAT_TYPES else parameter.float()

@@ -1,15 +1,15 @@
 """FLA's two functions: turns their options into a call of the kernels."""
 
-import math
 import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tercet.kda import _arguments, _checks, _operators
+from tercet.kda import _checks, _context_parallel, _launch, _operators, _padding
 from tercet.kda._arguments import Inputs, Options
 from tercet.kda._errors import UnsupportedError
+from tercet.kda._options import make_options
 
 _SERVING_OPTIONS = ("ssm_state_indices", "num_accepted_tokens", "inplace_final_state", "out")
 _SAFE_LOWER_BOUND = -5
@@ -35,13 +35,14 @@ def chunk_kda(
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
-    cp_context: object = None,
+    cp_context: Any = None,
     use_graph: bool = False,
     max_num_seqs: int | None = None,
     *,
     A_log: Tensor | None = None,
     dt_bias: Tensor | None = None,
     chunk_size: int = 64,
+    batch_invariant: bool | None = None,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
     """Kimi Delta Attention for training and prefill.
@@ -51,7 +52,8 @@ def chunk_kda(
     chunk. docs/kda.md describes every option.
     """
     if cp_context is not None:
-        raise UnsupportedError("cp-context", "cp_context (context parallelism) is not supported")
+        _context_parallel.check(cp_context, initial_state, output_final_state or return_intermediate_states)
+        cu_seqlens, cu_seqlens_cpu = cp_context.cu_seqlens, cp_context.cu_seqlens_cpu
     if kwargs:
         state_v_first = _read_extra_keywords(kwargs, state_v_first)
     if not isinstance(chunk_size, int):
@@ -66,28 +68,39 @@ def chunk_kda(
         raise ValueError(
             "return_intermediate_states needs torch.no_grad() or torch.inference_mode(), and disable_recompute=False"
         )
+    options = make_options(
+        scale,
+        use_gate_in_kernel,
+        lower_bound,
+        use_beta_sigmoid_in_kernel,
+        allow_neg_eigval,
+        use_qk_l2norm_in_kernel,
+        batch_invariant,
+        state_v_first,
+        False,
+        output_final_state,
+    )
     if not use_gate_in_kernel:
         A_log = dt_bias = None
     inputs = Inputs(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens)
-    inputs = _checks.checked(inputs, state_v_first, recurrent=False)
+    needs_host = cu_seqlens_cpu is not None or return_intermediate_states or use_graph or cp_context is not None
+    if not needs_host and (results := _try_as_given(inputs, options)):
+        return results
+
+    inputs = _checks.checked(inputs, state_v_first, recurrent=False, pads=True)
     if cu_seqlens is not None:
         if cu_seqlens_cpu is not None:
             _checks.check_host_copy(cu_seqlens_cpu, cu_seqlens, q)
         if use_graph and max_num_seqs is not None and max_num_seqs != cu_seqlens.shape[0] - 1:
             raise ValueError(f"max_num_seqs is {max_num_seqs}, but cu_seqlens has {cu_seqlens.shape[0] - 1} sequences")
     chunks = _count_chunks(q, cu_seqlens, cu_seqlens_cpu, chunk_size, use_graph) if return_intermediate_states else 0
-    options = Options(
-        _checks.number("scale", scale),
-        *_gate_form(use_gate_in_kernel, lower_bound),
-        _beta_form(use_beta_sigmoid_in_kernel, allow_neg_eigval),
-        bool(use_qk_l2norm_in_kernel),
-        bool(state_v_first),
-        False,
-        bool(output_final_state),
-        chunk_size,
-        q.shape[0] * chunks if return_intermediate_states else None,
-    )
-    o, final_state, states = _operators.forward(inputs, options)
+    if return_intermediate_states:
+        options = options._replace(state_interval=chunk_size, intermediate_states=q.shape[0] * chunks)
+    if cp_context is None:
+        found = _operators.forward(*_padding.widen(inputs, options))
+    else:
+        found = _context_parallel.forward(*_padding.widen(inputs, options), cp_context), None, None
+    o, final_state, states = _padding.narrow(found, inputs, options)
     return (o, final_state) if states is None else (o, final_state, states.unflatten(0, (q.shape[0], chunks)))
 
 
@@ -117,31 +130,44 @@ def fused_recurrent_kda(
     """
     if kwargs:
         state_v_first = _read_extra_keywords(kwargs, state_v_first)
-    if use_gate_in_kernel:
-        lower_bound = _checks.number("lower_bound", lower_bound)
-    options = Options(
-        _checks.number("scale", scale),
-        *_gate_form(use_gate_in_kernel, lower_bound),
-        _beta_form(use_beta_sigmoid_in_kernel, allow_neg_eigval),
-        bool(use_qk_l2norm_in_kernel),
-        bool(state_v_first),
+    options = make_options(
+        scale,
+        use_gate_in_kernel,
+        lower_bound,
+        use_beta_sigmoid_in_kernel,
+        allow_neg_eigval,
+        use_qk_l2norm_in_kernel,
+        kwargs.get("batch_invariant"),
+        state_v_first,
         True,
-        bool(output_final_state),
+        output_final_state,
     )
     if not use_gate_in_kernel:
         A_log = dt_bias = None
     inputs = Inputs(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens)
+    if kwargs.get("cu_seqlens_cpu") is None and (results := _try_as_given(inputs, options)):
+        return results
     inputs = _checks.checked(inputs, state_v_first, recurrent=True)
     if cu_seqlens is not None and kwargs.get("cu_seqlens_cpu") is not None:
         _checks.check_host_copy(kwargs["cu_seqlens_cpu"], cu_seqlens, q)
     return _operators.forward(inputs, options)[:2]
 
 
+def _try_as_given(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None] | None:
+    """Most calls need no conversion, and the library checks them in a tenth of the time that Python takes."""
+    if not _operators.is_plain(inputs):
+        return None
+    try:
+        return _launch.forward_as_given(_checks.with_flat_parameters(inputs), options)[:2]
+    except Exception:  # the checks that follow convert the call, or name its fault
+        return None
+
+
 def _read_extra_keywords(kwargs: dict[str, Any], state_v_first: bool) -> bool:
     """Returns state_v_first. Like FLA, ignores unknown keywords: models pass all of theirs down."""
     for name in _SERVING_OPTIONS:
         if kwargs.get(name) is not None and kwargs[name] is not False:
-            raise UnsupportedError("serving-option", f"{name} is not supported")
+            raise UnsupportedError("serving-option", f"{name} is an option of fused_recurrent_kda_fwd alone")
     if "transpose_state_layout" not in kwargs:
         return state_v_first
     if state_v_first:
@@ -149,25 +175,6 @@ def _read_extra_keywords(kwargs: dict[str, Any], state_v_first: bool) -> bool:
     if not torch.compiler.is_compiling():
         warnings.warn("transpose_state_layout is now called state_v_first", DeprecationWarning, stacklevel=3)
     return bool(kwargs["transpose_state_layout"])
-
-
-def _gate_form(use_gate_in_kernel: bool, lower_bound: float | None) -> tuple[int, float]:
-    """As in FLA, lower_bound alone chooses the bounded gate; safe_gate has no say."""
-    if not use_gate_in_kernel:
-        return _arguments.GATE_PRECOMPUTED, 0.0
-    if lower_bound is None:
-        return _arguments.GATE_SOFTPLUS, 0.0
-    if not -math.inf < lower_bound < 0:
-        raise UnsupportedError("lower-bound", f"lower_bound must be negative and finite, not {lower_bound}")
-    return _arguments.GATE_BOUNDED, lower_bound
-
-
-def _beta_form(use_beta_sigmoid_in_kernel: bool, allow_neg_eigval: bool) -> int:
-    if use_beta_sigmoid_in_kernel:
-        return _arguments.BETA_DOUBLE_SIGMOID if allow_neg_eigval else _arguments.BETA_SIGMOID
-    if allow_neg_eigval:
-        raise ValueError("allow_neg_eigval needs use_beta_sigmoid_in_kernel")
-    return _arguments.BETA_PRECOMPUTED
 
 
 def _count_chunks(

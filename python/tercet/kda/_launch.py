@@ -1,10 +1,13 @@
 """Allocates a call's outputs and workspace, and runs its kernel."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from tercet.kda import _native
-from tercet.kda._arguments import Inputs, Options, state_shape
+from tercet.kda._arguments import Inputs, Options, Slots, state_shape
 
 _GPU_ALIGNMENT = 16  # bytes
 
@@ -12,14 +15,19 @@ ForwardResults = tuple[Tensor, Tensor | None, Tensor | None]
 
 
 def new_outputs(inputs: Inputs, options: Options) -> ForwardResults:
-    v = inputs.v
+    v, initial_state = inputs.v, inputs.initial_state
     final_state = intermediate_states = None
     if options.output_final_state:
-        final_state = _allocate(v, state_shape(inputs, options.state_v_first), torch.float32)
+        shape = state_shape(inputs, options.state_v_first) if initial_state is None else initial_state.shape
+        final_state = _allocate(v, shape, torch.float32)
     if options.intermediate_states is not None:
         one_state = state_shape(inputs, options.state_v_first)[1:]
         intermediate_states = _allocate(v, (options.intermediate_states, *one_state), v.dtype)
-    return _allocate(v, v.shape, v.dtype), final_state, intermediate_states
+    return new_o(v), final_state, intermediate_states
+
+
+def new_o(v: Tensor) -> Tensor:
+    return _allocate(v, v.shape, v.dtype)
 
 
 def new_gradients(inputs: Inputs) -> list[Tensor | None]:
@@ -28,39 +36,78 @@ def new_gradients(inputs: Inputs) -> list[Tensor | None]:
 
 def forward(inputs: Inputs, options: Options) -> ForwardResults:
     """Returns o, the final state and the intermediate states."""
-    q = inputs.q
-    if q.is_cuda:
-        index = q.get_device()
-        if index != torch.cuda.current_device():
-            with torch.cuda.device(index):
-                return forward(inputs, options)
-        _native.require_gpu(index)
-        inputs = _in_gpu_layout(inputs)
-    library = _native.library()
-    call = (*inputs, *options, torch.get_num_threads())
-    # Decoding on a GPU takes microseconds and no workspace, so it is spared the question.
-    needed = 0 if options.recurrent and q.is_cuda else library.forward_workspace_bytes(*call)
+    return forward_as_given(_in_gpu_layout(inputs), options)
+
+
+def forward_as_given(inputs: Inputs, options: Options) -> ForwardResults:
+    """The library refuses, before any work, what it cannot read in place."""
     outputs = new_outputs(inputs, options)
-    library.forward(*call, *outputs, _new_workspace(q, needed))
+    _run(_native.library().forward, inputs, options, *outputs)
     return outputs
+
+
+def serve(inputs: Inputs, options: Options, slots: Slots, out: Tensor) -> None:
+    """Writes `out`, and updates `inputs.initial_state` in place."""
+    readable = _in_gpu_layout(inputs._replace(initial_state=None))
+    serve_as_given(readable._replace(initial_state=inputs.initial_state), options, slots, out)
+
+
+def serve_as_given(inputs: Inputs, options: Options, slots: Slots, out: Tensor) -> None:
+    _run(_native.library().serve, inputs, options, *slots, out)
 
 
 def backward(inputs: Inputs, options: Options, grad_o: Tensor, grad_state: Tensor | None) -> list[Tensor | None]:
     """Returns the gradient of each input but cu_seqlens; None for an absent one."""
+    if inputs.q.is_cuda:
+        grad_o, grad_state = _aligned(grad_o), _aligned_state(grad_state)
+    gradients = new_gradients(inputs)
+    _run(_native.library().backward, _in_gpu_layout(inputs), options, grad_o, grad_state, *gradients)
+    return gradients
+
+
+def transition(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor]:
+    """The matrix and the offset with which each sequence takes a key-first state S to matrix @ S + offset."""
+    q, v = inputs.q, inputs.v
+    *states, key_size, _ = shape = state_shape(inputs, False)
+    if q.is_cuda:
+        matrix, offset = (_allocate(q, size, torch.float32) for size in ((*states, key_size, key_size), shape))
+        _run(_native.library().summarize, _in_gpu_layout(inputs), options, None, matrix, offset)
+        return matrix, offset
+    options = options._replace(output_final_state=True)
+    identity = torch.eye(key_size, dtype=torch.float32, device=q.device).expand(*states, -1, -1)
+    no_values = v.new_zeros(()).expand(*v.shape[:3], key_size)
+    of_identity = forward(inputs._replace(v=no_values, initial_state=identity), options)[1]
+    of_zero = forward(inputs, options)[1]
+    assert of_identity is not None
+    assert of_zero is not None
+    return of_identity, of_zero
+
+
+def state_gradient(inputs: Inputs, options: Options, grad_o: Tensor) -> Tensor:
+    """What the gradient of o alone gives to that of a key-first initial state."""
+    q, shape = inputs.q, state_shape(inputs, False)
+    if q.is_cuda:
+        gradient = _allocate(q, shape, torch.float32)
+        _run(_native.library().summarize, _in_gpu_layout(inputs), options, _aligned(grad_o), None, gradient)
+        return gradient
+    found = backward(inputs._replace(initial_state=q.new_zeros(shape, dtype=torch.float32)), options, grad_o, None)[-1]
+    assert found is not None
+    return found
+
+
+def _run(kernel: Callable[..., int], inputs: Inputs, options: Options, *tensors: Any) -> None:
+    """A kernel that needs a workspace and has none only returns its size."""
     q = inputs.q
     if q.is_cuda:
         index = q.get_device()
-        if index != torch.cuda.current_device():
+        if index != torch._C._cuda_getDevice():
             with torch.cuda.device(index):
-                return backward(inputs, options, grad_o, grad_state)
+                return _run(kernel, inputs, options, *tensors)
         _native.require_gpu(index)
-        inputs, grad_o, grad_state = _in_gpu_layout(inputs), _aligned(grad_o), _aligned_state(grad_state)
-    library = _native.library()
-    call = (*inputs, *options, torch.get_num_threads())
-    workspace = _new_workspace(q, library.backward_workspace_bytes(*call))
-    gradients = new_gradients(inputs)
-    library.backward(*call, grad_o, grad_state, *gradients, workspace)
-    return gradients
+    call = (*inputs, *options, torch.get_num_threads(), *tensors)
+    if size := kernel(*call, None):
+        kernel(*call, _allocate(q, (size,), torch.uint8))
+    return None
 
 
 def _allocate(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -68,11 +115,9 @@ def _allocate(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tenso
     return like.new_empty(*shape, dtype=dtype)  # unpacked sizes parse twice as fast
 
 
-def _new_workspace(like: Tensor, size: int) -> Tensor | None:
-    return _allocate(like, (size,), torch.uint8) if size else None
-
-
 def _in_gpu_layout(inputs: Inputs) -> Inputs:
+    if not inputs.q.is_cuda:
+        return inputs
     q, k, v, g, beta, a_log, dt_bias, state, cu_seqlens = inputs
     return Inputs(
         _aligned(q), _aligned(k), _aligned(v), _aligned(g), beta, a_log, dt_bias, _aligned_state(state), cu_seqlens

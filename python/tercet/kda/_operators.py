@@ -5,20 +5,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from tercet.kda import _launch
-from tercet.kda._arguments import Inputs, Options
+from tercet.kda._arguments import Inputs, Options, Slots
 
 _INPUTS = len(Inputs._fields)
 _CALL_SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? A_log, Tensor? dt_bias, Tensor? initial_state, "
     "Tensor? cu_seqlens, float? scale, int gate, float lower_bound, int beta_form, bool normalize_qk, "
-    "bool state_v_first, bool recurrent, bool output_final_state, int state_interval, SymInt? intermediate_states"
+    "bool batch_invariant, bool state_v_first, bool recurrent, bool output_final_state, int state_interval, "
+    "SymInt? intermediate_states"
 )
 
 
 def forward(inputs: Inputs, options: Options) -> _launch.ForwardResults:
-    if not _needs_dispatcher(inputs):
+    if is_plain(inputs):
         return _launch.forward(inputs, options)
     o, final_state, intermediate_states = torch.ops.tercet.kda_forward.default(*inputs, *options)
     return (
@@ -28,19 +30,27 @@ def forward(inputs: Inputs, options: Options) -> _launch.ForwardResults:
     )
 
 
-def _needs_dispatcher(inputs: Inputs) -> bool:
-    """Plain eager inference does without it, and saves its time."""
-    if torch.compiler.is_compiling():
-        return True
+def serve(inputs: Inputs, options: Options, slots: Slots, out: Tensor) -> None:
+    with torch.no_grad():
+        if is_plain(inputs):
+            _launch.serve(inputs, options, slots, out)
+        else:
+            torch.ops.tercet.kda_serve.default(out, *slots, *inputs, *options)
+
+
+def is_plain(inputs: Inputs) -> bool:
+    """Whether a call is eager inference on plain memory, which does without the dispatcher and saves its time."""
+    if torch.compiler.is_compiling() or forward_ad._current_level >= 0:
+        return False
     q = inputs.q
     if type(q) is not Tensor or q.is_meta or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
-        return True
+        return False
     recording = torch.is_grad_enabled()
-    for x in inputs:  # noqa: SIM110 (a generator takes longer)
+    for x in inputs:
         # A negated view keeps its sign outside its memory, and the dispatcher applies it.
-        if x is not None and (x.is_neg() or (recording and x.requires_grad)):
-            return True
-    return False
+        if x is not None and (not isinstance(x, Tensor) or x.is_neg() or (recording and x.requires_grad)):
+            return False
+    return True
 
 
 def _split(call: Sequence[Any]) -> tuple[Inputs, Options]:
@@ -58,6 +68,11 @@ def _run_forward(*call: Any) -> tuple[Tensor, ...]:
 
 def _fake_forward(*call: Any) -> tuple[Tensor, ...]:
     return _all_present(_launch.new_outputs(*_split(call)), call[0])
+
+
+def _run_serve(out: Tensor, *arguments: Any) -> None:
+    count = len(Slots._fields)
+    _launch.serve(*_split(arguments[count:]), Slots(*arguments[:count]), out)
 
 
 def _run_backward(grad_o: Tensor, grad_state: Tensor | None, *call: Any) -> tuple[Tensor, ...]:
@@ -92,6 +107,14 @@ torch.library.define("tercet::kda_forward", f"({_CALL_SCHEMA}) -> (Tensor, Tenso
 torch.library.impl("tercet::kda_forward", ("cpu", "cuda"), _run_forward)
 torch.library.register_fake("tercet::kda_forward", _fake_forward)
 torch.library.register_autograd("tercet::kda_forward", _differentiate, setup_context=_save_inputs)
+
+torch.library.define(
+    "tercet::kda_serve",
+    f"(Tensor(a!) out, {', '.join(f'Tensor? slots_{name}' for name in Slots._fields)}, "
+    f"{_CALL_SCHEMA.replace('Tensor? initial_state', 'Tensor(b!) initial_state')}) -> ()",
+)
+torch.library.impl("tercet::kda_serve", ("cpu", "cuda"), _run_serve)
+torch.library.register_fake("tercet::kda_serve", lambda *_: None)
 
 torch.library.define(
     "tercet::kda_backward",

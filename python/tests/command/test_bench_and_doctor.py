@@ -35,7 +35,12 @@ def test_every_row_gives_a_floor_and_a_time(capsys, device):
 def test_the_default_gpu_rows_have_the_published_shapes():
     cases = list(kda.cases(torch.device("cuda"), None, None))
     prefill = [(case.heads, case.lengths) for case in cases if case.row == "prefill"]
-    assert prefill == [(96, [8192]), (96, [1300, 547, 2048, 963, 271, 3063]), (96, [1024] * 8), (96, [64] * 128)]
+    packings = [[8192], [1300, 547, 2048, 963, 271, 3063], [1024] * 8]
+    assert prefill == [
+        *((96, lengths) for lengths in [*packings, [64] * 128]),
+        *((64, lengths) for lengths in packings),
+        *((12, [8192]), (12, [131072]), (96, [512])),
+    ]
     assert [len(case.lengths) for case in cases if case.row == "unbounded"] == [1, 6, 8]
     assert max(sum(case.lengths) for case in cases) == 1 << 20
 

@@ -38,7 +38,10 @@ class Case:
     seed: int = 0
 
     def runs_on(self, backend):
-        return backend.device == "cpu" or set(self.sizes) <= {64, 128}
+        return backend.device == "cpu" or self.sizes[0] > 32
+
+    def decodes_on(self, backend):
+        return backend.device == "cpu" or (self.sizes[0] in (64, 128, 256) and self.sizes[1] % 64 == 0)
 
     def build(self, backend):
         """Returns the keywords of a call, and the gradients to send back as grad_o and grad_state."""
@@ -222,6 +225,9 @@ OPTIONS = [
     remembering("lower bound -1", options={"lower_bound": -1.0}),
     Case("lower bound -20", options={"lower_bound": -20.0}, changes=(multiply(g=3), add(g=-3))),
     remembering("lower bound ignored", options={"use_gate_in_kernel": False, "safe_gate": True}),
+    Case(
+        "lower bound reached by huge q and k", 100, changes=(add(g=30), multiply(q=1e3, k=1e3)), gate_is_saturated=True
+    ),
     remembering("no A_log", without("A_log")),
     remembering("no dt_bias", without("dt_bias"), options=UNBOUNDED),
     remembering("no gate parameters", without("A_log", "dt_bias"), options=UNBOUNDED),
@@ -264,7 +270,16 @@ SHAPES = [
             sizes=(key_size, value_size),
             options={"state_v_first": v_first} | ({} if v_first else UNBOUNDED),
         )
-        for key_size, value_size in ((64, 64), (64, 128), (128, 64), (7, 5), (33, 100), (256, 256))
+        for key_size, value_size in (
+            (64, 64),
+            (64, 128),
+            (128, 64),
+            (7, 5),
+            (33, 100),
+            (128, 192),
+            (256, 64),
+            (256, 256),
+        )
         for v_first in (True, False)
     ),
     remembering("heads of 1", sizes=(1, 1), options=NOTHING_FUSED),
@@ -301,6 +316,39 @@ LAYOUTS = [
     remembering("expanded over heads and tokens", each(repeated_along(2), "q", "k"), each(repeated_along(1), "g")),
     remembering("negated views", each(lambda x: torch._neg_view(-x), *PER_TOKEN, *PER_SEQUENCE, *_PARAMETERS)),
     remembering("gradient of a sum", each(lambda x: x.new_ones(()).expand_as(x), "grad_o", "grad_state")),
+]
+
+# A GPU splits the long sequences here, and takes the gradients of many heads in groups. These states outlast a piece.
+_LASTING = (add(g=-12, beta=-3),)
+SCHEDULES = [
+    *(Case(f"split {gate}", 5003, options=GATES[gate], changes=_LASTING) for gate in ("bounded", "unbounded")),
+    Case(
+        "split precomputed",
+        3000,
+        options=NOTHING_FUSED,
+        changes=(multiply(g=1e-3, beta=0.05), cast(torch.float32, "g")),
+    ),
+    Case("split batch", 2400, batch=2, heads=(1, 2), options={"state_v_first": False}, changes=_LASTING),
+    Case("split among short ones", (0, 70, 3333, 0, 2310, 500, 1), changes=_LASTING),
+    Case("split batch-invariant", (2500, 30, 4000), options={"batch_invariant": True}, changes=_LASTING),
+    Case(
+        "split without states",
+        2500,
+        options={"output_final_state": False},
+        changes=(*_LASTING, without("initial_state")),
+    ),
+    Case("split into many", 20000, heads=(1, 1), sizes=(64, 64), changes=_LASTING),
+    *(
+        Case(f"split heads of {sizes[0]} and {sizes[1]}", 2500, heads=(2, 2), sizes=sizes, changes=_LASTING)
+        for sizes in ((64, 128), (128, 64), (64, 256), (256, 128))
+    ),
+    *(
+        Case(f"split {name}", 4096, changes=changes, fla_errors=errors)
+        for name, _, changes, errors, _ in _HARD
+        if "key" in name
+    ),
+    remembering("wide blocks", tokens=(300, 41, 207), heads=(48, 48)),
+    remembering("uneven groups of heads", tokens=(50, 20, 90), heads=(35, 70), sizes=(64, 64)),
 ]
 
 CASES = [*HARD, *GATE_RANGES, *OPTIONS, *TYPES, *SHAPES, *PACKED, *LAYOUTS]

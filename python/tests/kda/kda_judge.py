@@ -77,9 +77,9 @@ def in_float64(x):
 def exact(x, gradients=True):
     """The float64 answer. test_kda_reference.py checks this chunked form against the token loop."""
     chunk_size = 32 if x["q"].is_cuda else 8
-    return evaluate(
-        reference.chunked_kda, in_float64(x) | {"dtype": torch.float64, "chunk_size": chunk_size}, gradients
-    )
+    call = in_float64(x) | {"dtype": torch.float64, "chunk_size": chunk_size}
+    call.pop("batch_invariant", None)
+    return evaluate(reference.chunked_kda, call, gradients)
 
 
 def limits(dtype, fla_errors=(0, 0)):

@@ -9,7 +9,7 @@ from kda_cases import NOTHING_FUSED, remembering, without
 from kda_judge import assert_within_limits, evaluate, exact, keywords
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from tercet.kda import _operators, chunk_kda, fused_recurrent_kda
+from tercet.kda import _launch, chunk_kda, fused_recurrent_kda
 
 SMALL = {"heads": (2, 4), "sizes": (64, 64)}
 EVERYTHING = remembering("everything", tokens=(70, 30), **SMALL)
@@ -55,7 +55,7 @@ def test_intermediate_states_compile():
 @both_extremes
 def test_opcheck(backend, case):
     x = case.build(backend)
-    with mock.patch.object(_operators, "forward", wraps=_operators.forward) as forward:
+    with mock.patch.object(_launch, "forward_as_given", wraps=_launch.forward_as_given) as forward:
         chunk_kda(**keywords(x))
     inputs, options = forward.call_args.args
     grad_state = x["grad_state"] if options.output_final_state else None

@@ -169,7 +169,8 @@ def test_unsupported_types_and_head_sizes(backend, function):
     on_cpu = backend.device == "cpu"
     for dtype in (torch.float64, torch.float16 if on_cpu else torch.float32):
         assert_unsupported(function, good_call(backend._replace(dtype=dtype)), "dtype", "q")
-    for sizes in [(257, 64), (64, 257)] if on_cpu else [(32, 64), (128, 96), (256, 256)]:
+    refused_on_a_gpu = [(32, 64)] + [(128, 96), (192, 192)] * (function is fused_recurrent_kda)
+    for sizes in [(257, 64), (64, 257)] + ([] if on_cpu else refused_on_a_gpu):
         assert_unsupported(function, good_call(backend, sizes), "head-size", "q")
 
 
@@ -177,8 +178,7 @@ def test_unsupported_types_and_head_sizes(backend, function):
     ("has_cuda", "capability", "hip", "cuda_error", "reason", "word"),
     [
         (False, (9, 0), None, "", "no-cuda-build", "build"),
-        (True, (8, 0), None, "", "gpu", "Some GPU"),
-        (True, (10, 0), None, "", "gpu", "Some GPU"),
+        (True, (7, 5), None, "", "gpu", "Some GPU"),
         (True, (9, 0), "6.4", "", "gpu", "NVIDIA"),
         (True, (9, 0), None, "old driver", "driver", "old driver"),
     ],

@@ -97,6 +97,13 @@ def test_a_million_tokens(backend):
 
 
 @on(CUDA_BF16)
+def test_a_million_tokens_and_their_gradients_at_twelve_heads(backend):
+    if torch.cuda.mem_get_info()[1] < GPU_BUDGET:
+        pytest.skip(f"needs {GPU_BUDGET / 2**30:.0f} GiB of GPU memory")
+    check_the_end(backend, long_input(backend, 2**20, heads=12), [chunk_kda], gradients=True)
+
+
+@on(CUDA_BF16)
 @pytest.mark.parametrize("gradients", [False, True], ids=["forward", "backward"])
 def test_more_than_2_to_the_31_elements(backend, gradients):
     gc.collect()

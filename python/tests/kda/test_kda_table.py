@@ -2,11 +2,11 @@ import dataclasses
 
 import pytest
 import torch
-from kda_backends import BACKENDS, CPU_BF16, CPU_FP32, on
-from kda_cases import CASES
+from kda_backends import BACKENDS, CPU_BF16, CPU_FP32, CUDA_BF16, CUDA_FP16, on
+from kda_cases import CASES, HARD, SCHEDULES
 from kda_judge import Verdict, exact, limits, run
 
-from tercet.kda import chunk_kda, fused_recurrent_kda
+from tercet.kda import UnsupportedError, _checks, _native, chunk_kda, fused_recurrent_kda
 
 GATE_GRADIENTS = ("dg", "dA_log", "ddt_bias")
 
@@ -19,22 +19,49 @@ def gate_gradient_norms(case, backend):
     return {name: plain[name].norm() for name in GATE_GRADIENTS}
 
 
-@pytest.mark.parametrize(
-    ("backend", "case"),
-    [b.param(case, name=case.name.replace(" ", "_")) for case in CASES for b in BACKENDS if case.runs_on(b)],
-)
-def test_case(backend, case):
+def table(backends, cases):
+    rows = [b.param(case, name=case.name.replace(" ", "_")) for case in cases for b in backends if case.runs_on(b)]
+    return pytest.mark.parametrize(("backend", "case"), rows)
+
+
+def check(backend, case):
     x = case.build(backend)
     want = exact(x)
     verdict = Verdict(limits(backend.dtype, case.fla_errors))
-    verdict.compare("decode", run(fused_recurrent_kda, x, gradients=False), want)
+    if case.decodes_on(backend):
+        verdict.compare("decode", run(fused_recurrent_kda, x, gradients=False), want)
     verdict.compare("prefill", run(chunk_kda, x, gradients=False), want)
-    verdict.compare("train", run(chunk_kda, x), want, gate_gradient_norms(case, backend))
+    if backend.device == "cuda" and case.sizes[0] > 128 and not _checks.has_room_for_wide_keys(x["q"].device):
+        with pytest.raises(UnsupportedError, match="shared memory"):
+            run(chunk_kda, x)
+    else:
+        verdict.compare("train", run(chunk_kda, x), want, gate_gradient_norms(case, backend))
     verdict.settle()
 
 
+@table(BACKENDS, CASES)
+def test_case(backend, case):
+    check(backend, case)
+
+
+@table((CUDA_BF16, CUDA_FP16), SCHEDULES)
+def test_schedule(backend, case):
+    check(backend, case)
+
+
+@table((CUDA_BF16, CUDA_FP16), CASES + SCHEDULES)
+def test_portable_kernels(backend, case, monkeypatch):
+    try:
+        with monkeypatch.context() as patch:
+            patch.setenv("TERCET_KDA_PORTABLE", "1")
+            _native.library().force_portable(True)
+            check(backend, case)
+    finally:
+        _native.library().force_portable(_native.is_portable_forced())
+
+
 @on(CPU_FP32, CPU_BF16)
-@pytest.mark.parametrize("case", [case for case in CASES if case.gate_is_saturated], ids=["bounded", "unbounded"])
+@pytest.mark.parametrize("case", [case for case in HARD if case.gate_is_saturated], ids=["bounded", "unbounded"])
 def test_zero_gradients_of_a_saturated_gate_would_fail(backend, case):
     case = dataclasses.replace(case, tokens=40)
     want = exact(case.build(backend))

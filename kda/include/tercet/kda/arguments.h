@@ -35,6 +35,22 @@ struct Options {
   float lower_bound = -5.0F;  ///< for Gate::bounded; negative
   Beta beta = Beta::precomputed;
   bool normalize_qk = false;  ///< x / sqrt(sum x^2 + 1e-6)
+  /// Keeps a sequence's bits from depending on the rest of its batch. On the CPU they never do.
+  bool batch_invariant = false;
+};
+
+/// Serving: with `own`, initial_state and final_state are a pool [S, HV, K, V], usually the same one, and these say
+/// which of its slots each sequence uses. All are int32 or int64. A negative slot is none. One past the pool's end is
+/// refused on the CPU, and is none on a GPU. A slot that one sequence writes may be used by no other.
+struct Slots {
+  /// [N]: where the final state goes. A sequence with none is padding: it touches no state, and its outputs are zero.
+  /// For recurrent_forward it may be [N, M] instead, and the state after token t goes to own[n, t].
+  TensorView own;
+  TensorView accepted_tokens;  ///< optional [N], from 1 to M: the sequence's own slot is own[n, accepted - 1]
+  TensorView initial;          ///< optional [N]: where to start from, in place of the own slot; from zero if none
+  /// Optional [N, P], for chunk_forward: the state after save_positions[n, p] tokens also goes to save_slots[n, p].
+  TensorView save_positions;
+  TensorView save_slots;
 };
 
 struct Inputs {
@@ -47,6 +63,7 @@ struct Inputs {
   TensorView dt_bias;        ///< optional [HV * K], any float type; zero if absent
   TensorView initial_state;  ///< optional [N, HV, K, V], float32; zero if absent
   TensorView cu_seqlens;     ///< optional [N + 1], int32 or int64, which packs N sequences into B = 1; else N = B
+  Slots slots = {};          ///< not for chunk_backward
 };
 
 struct Outputs {

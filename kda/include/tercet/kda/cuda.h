@@ -6,12 +6,12 @@
 
 struct CUstream_st;
 
-// Kimi Delta Attention on the current CUDA device, which must be a Hopper GPU (compute capability 9.0).
+// Kimi Delta Attention on the current CUDA device, which must have compute capability 8.0 or later.
 //
-// q's type is bfloat16 or float16, and K and V are each 64 or 128. In q, k, v, g, o and their gradients the last
-// stride is 1, and the pointer and the other strides are multiples of 16 bytes. The same holds for a state, along
-// either of its last two dimensions. Anything else throws std::invalid_argument, naming the argument; a CUDA error
-// throws std::runtime_error.
+// q's type is bfloat16 or float16, K is 64, 128 or 256, and V is 64, 128, 192 or 256. Gradients at K = 256 need a GPU
+// with over 99 KiB of shared memory a block. In q, k, v, g, o and their gradients the last stride is 1, and the pointer
+// and the other strides are multiples of 16 bytes. The same holds for a state, along either of its last two dimensions.
+// Anything else throws std::invalid_argument, naming the argument; a CUDA error throws std::runtime_error.
 //
 // No call allocates, synchronises or reads device memory from the host, so CUDA graphs can capture them all. The values
 // of cu_seqlens are therefore not checked: they are clamped to [0, T], and a decreasing pair is an empty sequence.
@@ -22,6 +22,7 @@ namespace tercet::kda::cuda {
 
 using Stream = CUstream_st*;
 
+/// These depend on the current device too.
 std::size_t chunk_forward_workspace_bytes(const Inputs& inputs, const Options& options);
 std::size_t chunk_backward_workspace_bytes(const Inputs& inputs, const Options& options);
 

@@ -1,0 +1,100 @@
+#include "cuda/schedule.h"
+
+#include <algorithm>
+
+#include "cuda/limits.h"
+#include "cuda/status.h"
+
+namespace tercet::kda::cuda {
+
+Schedule::Schedule(const Call& call, Goal goal, std::int64_t walks, bool has_reverse, Arena& arena)
+    : call_(&call), goal_(goal) {
+  const Problem& problem = call.problem;
+  const int block_values = values_per_block(problem.key_size);
+  const std::int64_t blocks = walks * ((problem.value_size + block_values - 1) / block_values);
+  rule_ = {static_cast<int>(call.device.multiprocessors / blocks), call.options.batch_invariant, !has_reverse};
+
+  const std::int64_t chunks = chunk_slots(problem, call.inputs);
+  std::int64_t pieces = 0;
+  if (call.inputs.cu_seqlens.present()) {
+    pieces = rule_.most_pieces(problem.sequences, chunks);
+  } else if (chunks > 0) {
+    const int each = rule_.split(static_cast<int>(chunks / problem.sequences), chunks).pieces;
+    pieces = each > 1 ? each * problem.sequences : 0;
+  }
+  needs_plan_ = pieces > 0 || goal != Goal::first_states || call.has_many_packed();
+  segments_.size = static_cast<int>(problem.sequences + pieces);
+  pieces_.size = goal == Goal::first_states ? static_cast<int>(pieces) : segments_.size;
+
+  const std::int64_t rows = std::int64_t{pieces_.size} * problem.value_heads * problem.key_size;
+  segments_.entries = arena.take<Segment>(needs_plan_ ? segments_.size : 0);
+  pieces_.entries = arena.take<Segment>(pieces_.size);
+  offsets_ = arena.take<float>(rows * problem.value_size);
+  matrices_ = arena.take<float>(rows * problem.key_size);
+  gradient_offsets_ = arena.take<float>(has_reverse ? rows * problem.value_size : 0);
+}
+
+void Schedule::plan(cudaStream_t stream) const {
+  if (needs_plan_) {
+    const PlanParams params{call_->operands(), rule_,   chunk_slots(call_->problem, call_->inputs),
+                            segments_,         pieces_, goal_ != Goal::first_states};
+    check_status(launch_plan(params, stream), "launch the planner");
+  }
+}
+
+StateTensor Schedule::piece_tensor(float* data, int columns) const {
+  const Problem& problem = call_->problem;
+  const std::int64_t head_stride = std::int64_t{problem.key_size} * columns;
+  return {data, problem.value_heads * head_stride, head_stride, 1, problem.key_size};
+}
+
+void Schedule::attach(ScanParams& forward, ScanParams* reverse) const {
+  forward.piece_states = piece_tensor(offsets_, call_->problem.value_size);
+  forward.piece_matrices = piece_tensor(matrices_, call_->problem.key_size);
+  if (reverse != nullptr) {
+    reverse->piece_states = piece_tensor(gradient_offsets_, call_->problem.value_size);
+    reverse->piece_matrices = forward.piece_matrices;
+  }
+}
+
+void Schedule::scan(Task first, Task last, const ScanParams& forward, const ScanParams& reverse,
+                    cudaStream_t stream) const {
+  const Operands& operands = forward.operands;
+  const SegmentList& segments = first >= Task::offset ? pieces_ : segments_;
+  const int tasks = static_cast<int>(last) - static_cast<int>(first) + 1;
+  // Narrow blocks each prepare every chunk, but are quicker. Values never mix, so the width changes no result.
+  const int columns = first >= Task::offset ? std::max(operands.value_size, operands.key_size) : operands.value_size;
+  const std::int64_t narrow_blocks =
+      std::int64_t{segments.size} * tasks * operands.value_heads * (columns / kMinValueSize);
+  const int block_values =
+      narrow_blocks <= call_->device.multiprocessors ? kMinValueSize : values_per_block(operands.key_size);
+  const ScanGrid grid{.segments = segments,
+                      .first_task = first,
+                      .tasks = tasks,
+                      .goal = goal_,
+                      .block_values = block_values,
+                      .parts = (columns + block_values - 1) / block_values,
+                      .shared_bytes = call_->device.shared_bytes};
+  if (grid.segments.size > 0) {
+    check_status(call_->device.kernels.scans(grid, forward, reverse, stream), "launch a scan");
+  }
+}
+
+void Schedule::compose(Task task, const ScanParams& direction, const TensorView& whole, cudaStream_t stream) const {
+  const Operands& operands = direction.operands;
+  const ComposeParams params{.slots = operands.slots,
+                             .pieces = pieces_,
+                             .task = task,
+                             .heads = operands.value_heads,
+                             .key_size = operands.key_size,
+                             .columns = task == Task::matrix ? operands.key_size : operands.value_size,
+                             .first_state = goal_ == Goal::first_states ? direction.first_state : StateTensor{},
+                             .piece_states = direction.piece_states,
+                             .piece_matrices = direction.piece_matrices,
+                             .whole = state_tensor(whole)};
+  if (pieces_.size > 0) {
+    check_status(launch_compose(params, stream), "compose the pieces");
+  }
+}
+
+}  // namespace tercet::kda::cuda
