@@ -79,7 +79,7 @@ std::size_t run_forward(Call& call, const Outputs& outputs) {
   const Options& options = call.options;
   if constexpr (kHasCuda) {
     if (!call.on_cpu()) {
-      const cuda::Stream stream = enter_device(call);
+      cuda::Stream stream = enter_device(call);
       if (call.recurrent) {
         cuda::recurrent_forward(inputs, options, outputs, stream);
         return 0;
@@ -131,7 +131,7 @@ std::size_t backward(Arguments& arguments) {
                               .initial_state = call.state("the gradient of initial_state")};
   if constexpr (kHasCuda) {
     if (!call.on_cpu()) {
-      const cuda::Stream stream = enter_device(call);
+      cuda::Stream stream = enter_device(call);
       return run_with_workspace(call, cuda::chunk_backward_workspace_bytes(inputs, options), [&](Workspace workspace) {
         cuda::chunk_backward(inputs, options, given, wanted, workspace, stream);
       });
@@ -149,7 +149,7 @@ std::size_t summarize(Arguments& arguments) {
   if constexpr (kHasCuda) {
     const OutputGradients given{.o = call.tensor("the gradient of o"), .final_state = {}};
     const cuda::Transition found{.matrix = call.state("the matrix"), .final_state = call.state("the state")};
-    const cuda::Stream stream = enter_device(call);
+    cuda::Stream stream = enter_device(call);
     return run_with_workspace(
         call, cuda::transition_workspace_bytes(call.inputs, call.options), [&](Workspace workspace) {
           if (given.o.present()) {
