@@ -167,7 +167,7 @@ def _section(title: str, note: str, axes: Axes) -> str:
 
 def _transcript(when: str, episode: Mapping[str, Any]) -> str:
     outcome = f"masked: {episode['failure']}" if episode["reward"] is None else f"reward {episode['reward']:g}"
-    text = "\n".join(line for message in episode["messages"] for line in _lines(message))
+    text = "\n".join(line.replace("\n", "\n" + " " * 8) for message in episode["messages"] for line in _lines(message))
     return f'<div><p class="note">{when}, {html.escape(outcome)}</p><pre>{html.escape(text)}</pre></div>'
 
 
