@@ -18,6 +18,7 @@ endfunction()
 
 if(TERCET_BUILD_KDA)
   tercet_binding(kda)
+  target_sources(tercet_kda_ffi PRIVATE kda_layer.cpp)
   target_include_directories(tercet_kda_ffi PRIVATE "${PROJECT_SOURCE_DIR}/kda")
 endif()
 if(TERCET_BUILD_EP)

@@ -1,13 +1,13 @@
 """The Kimi Delta Attention layer."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tercet.kda import chunk_kda, fused_recurrent_kda
+from tercet.kda import chunk_kda, fused_recurrent_kda, gated_rms_norm, short_convolution
 from tercet.model.config import Config
 from tercet.model.layout import Layout
 
@@ -19,6 +19,11 @@ class DeltaState(NamedTuple):
     recurrent: Tensor  # [sequences, H, V, K], float32
 
 
+def _fits_kernels(x: Tensor) -> bool:
+    """Whether the fused convolution and norm take this type and last dimension. PyTorch's operators serve the rest."""
+    return x.dtype != torch.float64 and (x.is_cpu or (x.is_cuda and x.shape[-1] % 8 == 0))
+
+
 class ShortConvolution(nn.Module):
     """A causal convolution of each channel over time, then SiLU."""
 
@@ -28,9 +33,16 @@ class ShortConvolution(nn.Module):
 
     def forward(self, x: Tensor, past: Tensor | None, boundaries: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Returns the output, and the inputs that the next call needs as `past`. `boundaries` is `cu_seqlens`."""
+        past = None if past is None else past.to(x.dtype)
+        if not (2 <= self.weight.shape[1] <= 4 and _fits_kernels(x)):
+            return self._unfused(x, past, boundaries)
+        y, state = short_convolution(x, self.weight, initial_state=past, output_final_state=True, cu_seqlens=boundaries)
+        return y, cast(Tensor, state)
+
+    def _unfused(self, x: Tensor, past: Tensor | None, boundaries: Tensor | None) -> tuple[Tensor, Tensor]:
         channels, reach = len(self.weight), self.weight.shape[1] - 1
         sequences = len(x) if boundaries is None else len(boundaries) - 1
-        past = x.new_zeros(sequences, reach, channels) if past is None else past.to(x.dtype)
+        past = x.new_zeros(sequences, reach, channels) if past is None else past
         if boundaries is None:
             window = torch.cat([past, x], dim=1)
             return functional.silu(self._convolve(window)), window[:, x.shape[1] :].clone()
@@ -69,6 +81,9 @@ class GatedNorm(nn.Module):
         self.epsilon = epsilon
 
     def forward(self, x: Tensor, gate: Tensor) -> Tensor:
+        if x.shape[-1] <= 256 and _fits_kernels(x):
+            dtype = torch.promote_types(x.dtype, gate.dtype)  # under autocast they may differ
+            return gated_rms_norm(x.to(dtype), gate.to(dtype), self.weight, eps=self.epsilon)
         return functional.rms_norm(x.to(self.weight.dtype), x.shape[-1:], self.weight, self.epsilon) * gate.sigmoid()
 
 
