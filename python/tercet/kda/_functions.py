@@ -1,6 +1,5 @@
 """FLA's two functions: turns their options into a call of the kernels."""
 
-import warnings
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from tercet.kda import _checks, _context_parallel, _launch, _operators, _padding
 from tercet.kda._arguments import Inputs, Options
 from tercet.kda._errors import UnsupportedError
-from tercet.kda._options import make_options
+from tercet.kda._options import make_options, read_state_layout
 
 _SERVING_OPTIONS = ("ssm_state_indices", "num_accepted_tokens", "inplace_final_state", "out")
 _SAFE_LOWER_BOUND = -5
@@ -157,6 +156,8 @@ def _try_as_given(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | No
     """Most calls need no conversion, and the library checks them in a tenth of the time that Python takes."""
     if not _operators.is_plain(inputs):
         return None
+    if inputs.cu_seqlens is not None and inputs.cu_seqlens.numel() < 2:  # the library allows no sequences, for servers
+        return None
     try:
         return _launch.forward_as_given(_checks.with_flat_parameters(inputs), options)[:2]
     except Exception:  # the checks that follow convert the call, or name its fault
@@ -168,13 +169,7 @@ def _read_extra_keywords(kwargs: dict[str, Any], state_v_first: bool) -> bool:
     for name in _SERVING_OPTIONS:
         if kwargs.get(name) is not None and kwargs[name] is not False:
             raise UnsupportedError("serving-option", f"{name} is an option of fused_recurrent_kda_fwd alone")
-    if "transpose_state_layout" not in kwargs:
-        return state_v_first
-    if state_v_first:
-        raise ValueError("pass state_v_first or its old name, transpose_state_layout, but not both")
-    if not torch.compiler.is_compiling():
-        warnings.warn("transpose_state_layout is now called state_v_first", DeprecationWarning, stacklevel=3)
-    return bool(kwargs["transpose_state_layout"])
+    return read_state_layout(kwargs, state_v_first, stacklevel=4)
 
 
 def _count_chunks(

@@ -53,6 +53,10 @@ def serve(inputs: Inputs, options: Options, slots: Slots, out: Tensor) -> None:
 
 
 def serve_as_given(inputs: Inputs, options: Options, slots: Slots, out: Tensor) -> None:
+    address = out.data_ptr()
+    for x in inputs[:4]:
+        if x.data_ptr() == address:  # other threads still read what one has overwritten
+            inputs = Inputs._make(x.clone(memory_format=torch.contiguous_format) if y is x else y for y in inputs)
     _run(_native.library().serve, inputs, options, *slots, out)
 
 

@@ -11,18 +11,20 @@ from tercet.kda import _launch
 from tercet.kda._arguments import Inputs, Options, Slots
 
 _INPUTS = len(Inputs._fields)
+_BATCH_INVARIANT = Options._fields.index("batch_invariant")
+# Exported programs store these arguments, so a new one goes last and has a default.
 _CALL_SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? A_log, Tensor? dt_bias, Tensor? initial_state, "
     "Tensor? cu_seqlens, float? scale, int gate, float lower_bound, int beta_form, bool normalize_qk, "
-    "bool batch_invariant, bool state_v_first, bool recurrent, bool output_final_state, int state_interval, "
-    "SymInt? intermediate_states"
+    "bool state_v_first, bool recurrent, bool output_final_state, int state_interval, SymInt? intermediate_states, "
+    "bool batch_invariant=False"
 )
 
 
 def forward(inputs: Inputs, options: Options) -> _launch.ForwardResults:
     if is_plain(inputs):
         return _launch.forward(inputs, options)
-    o, final_state, intermediate_states = torch.ops.tercet.kda_forward.default(*inputs, *options)
+    o, final_state, intermediate_states = torch.ops.tercet.kda_forward.default(*join(inputs, options))
     return (
         o,
         final_state if options.output_final_state else None,
@@ -35,7 +37,7 @@ def serve(inputs: Inputs, options: Options, slots: Slots, out: Tensor) -> None:
         if is_plain(inputs):
             _launch.serve(inputs, options, slots, out)
         else:
-            torch.ops.tercet.kda_serve.default(out, *slots, *inputs, *options)
+            torch.ops.tercet.kda_serve.default(out, *slots, *join(inputs, options))
 
 
 def is_plain(inputs: Inputs) -> bool:
@@ -53,8 +55,16 @@ def is_plain(inputs: Inputs) -> bool:
     return True
 
 
+def join(inputs: Inputs, options: Options) -> tuple[Any, ...]:
+    """A call in the order of the operators' schema."""
+    return *inputs, *options[:_BATCH_INVARIANT], *options[_BATCH_INVARIANT + 1 :], options.batch_invariant
+
+
 def _split(call: Sequence[Any]) -> tuple[Inputs, Options]:
-    return Inputs(*call[:_INPUTS]), Options(*call[_INPUTS:])
+    options = list(call[_INPUTS:])
+    is_given = len(options) == len(Options._fields)  # the dispatcher drops a last argument that has its default
+    options.insert(_BATCH_INVARIANT, options.pop() if is_given else False)
+    return Inputs(*call[:_INPUTS]), Options(*options)
 
 
 def _all_present(results: Sequence[Tensor | None], like: Tensor) -> tuple[Tensor, ...]:
@@ -85,7 +95,7 @@ def _fake_backward(grad_o: Tensor, _grad_state: Tensor | None, *call: Any) -> tu
 
 def _save_inputs(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     ctx.save_for_backward(*inputs[:_INPUTS])
-    ctx.options = Options(*inputs[_INPUTS:])
+    ctx.options = _split(inputs)[1]
     ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(*output[2 if ctx.options.output_final_state else 1 :])
 
@@ -96,11 +106,10 @@ def _differentiate(ctx: Any, grad_o: Tensor | None, grad_state: Tensor | None, _
     gradients = torch.ops.tercet.kda_backward.default(
         torch.zeros_like(inputs.v) if grad_o is None else grad_o,
         grad_state if options.output_final_state else None,
-        *inputs,
-        *options,
+        *join(inputs, options),
     )
     wanted = [x if needed else None for x, needed in zip(gradients, ctx.needs_input_grad, strict=False)]
-    return *wanted, None, *(None for _ in options)
+    return *wanted, *(None for _ in ctx.needs_input_grad[len(wanted) :])
 
 
 torch.library.define("tercet::kda_forward", f"({_CALL_SCHEMA}) -> (Tensor, Tensor, Tensor)")

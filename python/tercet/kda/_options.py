@@ -1,6 +1,10 @@
 """From FLA's options to the kernels'."""
 
 import math
+import warnings
+from typing import Any
+
+import torch
 
 from _tercet_fla_hook import is_on
 from tercet.kda import _arguments, _checks
@@ -32,6 +36,17 @@ def make_options(
         recurrent,
         bool(output_final_state),
     )
+
+
+def read_state_layout(kwargs: dict[str, Any], state_v_first: bool, stacklevel: int) -> bool:
+    """Returns state_v_first, which may come under its old name."""
+    if "transpose_state_layout" not in kwargs:
+        return state_v_first
+    if state_v_first:
+        raise ValueError("pass state_v_first or its old name, transpose_state_layout, but not both")
+    if not torch.compiler.is_compiling():
+        warnings.warn("transpose_state_layout is now called state_v_first", DeprecationWarning, stacklevel=stacklevel)
+    return bool(kwargs["transpose_state_layout"])
 
 
 def _gate_form(use_gate_in_kernel: bool, lower_bound: float | None) -> tuple[int, float]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from tercet.kda import _checks, _launch, _operators
 from tercet.kda._arguments import Inputs, Options, Slots
 from tercet.kda._errors import UnsupportedError
-from tercet.kda._options import make_options
+from tercet.kda._options import make_options, read_state_layout
 
 _SLOT_NAMES = ("slots", "num_accepted_tokens", "initial_slots", "save_positions", "save_slots")
 
@@ -94,6 +94,8 @@ def fused_recurrent_kda_fwd(
     `ssm_state_indices` [N] makes `initial_state` a pool, and a negative index marks padding. With [N, M] indices,
     sequence n starts from column num_accepted_tokens[n] - 1, and leaves the state after token t in column t.
     """
+    if kwargs:
+        state_v_first = read_state_layout(kwargs, state_v_first, stacklevel=3)
     options = make_options(
         scale,
         use_gate_in_kernel,

@@ -6,10 +6,10 @@ import pytest
 import torch
 from kda_backends import CPU_FP32, on_each_device
 from kda_cases import NOTHING_FUSED, remembering, without
-from kda_judge import assert_within_limits, evaluate, exact, keywords
+from kda_judge import INPUTS, assert_within_limits, evaluate, exact, keywords
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from tercet.kda import _launch, chunk_kda, fused_recurrent_kda
+from tercet.kda import _launch, _operators, chunk_kda, fused_recurrent_kda
 
 SMALL = {"heads": (2, 4), "sizes": (64, 64)}
 EVERYTHING = remembering("everything", tokens=(70, 30), **SMALL)
@@ -59,12 +59,29 @@ def test_opcheck(backend, case):
         chunk_kda(**keywords(x))
     inputs, options = forward.call_args.args
     grad_state = x["grad_state"] if options.output_final_state else None
+    call = _operators.join(inputs, options)
     structural = ("test_schema", "test_faketensor")
     torch.library.opcheck(
-        torch.ops.tercet.kda_backward.default, (x["grad_o"], grad_state, *inputs, *options), test_utils=structural
+        torch.ops.tercet.kda_backward.default, (x["grad_o"], grad_state, *call), test_utils=structural
     )
-    leaves = [t.requires_grad_() if t is not None and t.is_floating_point() else t for t in inputs]
-    torch.library.opcheck(torch.ops.tercet.kda_forward.default, (*leaves, *options))
+    leaves = [t.requires_grad_() if isinstance(t, torch.Tensor) and t.is_floating_point() else t for t in call]
+    torch.library.opcheck(torch.ops.tercet.kda_forward.default, tuple(leaves))
+
+
+def test_the_operator_takes_the_arguments_that_the_first_release_exported():
+    def exported(**call):
+        stored_options = (None, 2, -5.0, 1, True, True, False, True, 64, None)
+        return torch.ops.tercet.kda_forward(*(call[name] for name in INPUTS), call["cu_seqlens"], *stored_options)[:2]
+
+    x = EVERYTHING.build(CPU_FP32)
+    torch.testing.assert_close(evaluate(exported, x), evaluate(chunk_kda, x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+def test_batch_invariance_passes_through_the_operators(invariant):
+    with mock.patch.object(_launch, "_run", wraps=_launch._run) as run:
+        evaluate(chunk_kda, NOTHING.build(CPU_FP32) | {"batch_invariant": invariant})
+    assert [call.args[2].batch_invariant for call in run.call_args_list] == [invariant] * 2
 
 
 def test_meta_tensors_give_shapes():

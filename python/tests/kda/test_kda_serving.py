@@ -210,11 +210,48 @@ def test_compiled_converted_and_recording_calls_update_the_pool_alike(backend, s
 
 
 @on_each_device
+@both_functions
+@pytest.mark.parametrize("name", ["q", "k", "v"])
+def test_out_may_be_an_input(backend, serve, name):
+    x = remembering("", tokens=(40, 30), heads=(1, 1), sizes=(128, 128)).build(backend)
+    more = {"save_positions": indices(x, [[21], [3]]), "save_slots": indices(x, [[2], [3]])} if serve is prefill else {}
+    pool, want_pool, slots = make_pool(x, 4), make_pool(x, 4), indices(x, [0, 1])
+    threads = torch.get_num_threads()
+    torch.set_num_threads(8)  # so that several share a head
+    try:
+        want = serve(x, want_pool, slots, **more)
+        assert serve(x, pool, slots, out=x[name], **more) is x[name]
+    finally:
+        torch.set_num_threads(threads)
+    assert torch.equal(x[name], want)
+    assert torch.equal(pool, want_pool)
+
+
+def test_decoding_reads_the_old_name_of_the_states_layout():
+    x = remembering("", tokens=(3, 1), **SMALL).build(CPU_FP32)
+    slots = indices(x, [0, 1])
+    want = decode(x | {"state_v_first": True}, make_pool(x, 2), slots)
+    with pytest.warns(DeprecationWarning, match="transpose_state_layout") as warned:
+        got = decode(x | {"state_v_first": False}, make_pool(x, 2), slots, transpose_state_layout=True)
+    assert torch.equal(got, want)
+    assert warned[0].filename == __file__
+
+
+def test_only_a_server_may_pass_no_sequences():
+    x = remembering("", tokens=(0,), **SMALL).build(CPU_FP32)
+    pool, x = make_pool(x, 1), x | {"cu_seqlens": indices(x, [0])}
+    assert prefill(x, pool, indices(x, [])).shape == x["v"].shape
+    for function in (chunk_kda, fused_recurrent_kda):
+        with pytest.raises(ValueError, match="N positive"):
+            function(**without_states(x))
+
+
+@on_each_device
 def test_opcheck(backend):
     x = remembering("", tokens=(20, 5), **SMALL).build(backend)
     x["initial_state"] = make_pool(x, 3)
     slots = (indices(x, [2, 0]), None, None, indices(x, [[7], [-1]]), indices(x, [[1], [-1]]))
-    options = (None, 2, -5.0, 1, True, False, True, False, False, 64, None)
+    options = (None, 2, -5.0, 1, True, True, False, False, 64, None)
     arguments = (torch.zeros_like(x["v"]), *slots, *(x[name] for name in INPUTS), x["cu_seqlens"], *options)
     torch.library.opcheck(torch.ops.tercet.kda_serve.default, arguments)
 
