@@ -159,7 +159,8 @@ def test_the_family_holds_names_out_and_demonstrates_form_only(tmp_path):
 
     chats = [json.loads(line)["messages"] for line in demonstrations.splitlines()]
     for_first_line = [command_of(chat[1]["tool_calls"][0]) for chat in chats if "first line" in chat[0]["content"]]
-    assert {command.split()[0] for command in for_first_line} == {"head", "tail", "wc", "sort", "grep"}
+    assert {command.splitlines()[0] for command in for_first_line} == {"# first"}
+    assert {command.split()[2] for command in for_first_line} == {"head", "tail", "wc", "sort", "grep"}
 
 
 def test_an_excerpt_does_not_depend_on_how_the_output_was_cut_up():
