@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import shutil
 import uuid
 from pathlib import Path
 
@@ -37,14 +38,12 @@ def save(model: LanguageModel, directory: str | os.PathLike[str], *, overwrite: 
         "tercet.config": _write_config(model.config),
     }
     partial = path.with_name(f".{FILE_NAME}.{uuid.uuid4().hex}")
+    partial.mkdir()  # a folder, since safetensors may make a temporary file of its own
     try:
-        with partial.open("xb") as file:
-            file.write(safetensors.torch.save(tensors, metadata))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        write_tensors(tensors, partial / FILE_NAME, metadata)
+        (partial / FILE_NAME).replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        shutil.rmtree(partial, ignore_errors=True)
     return path
 
 
@@ -67,6 +66,28 @@ def load(path: str | os.PathLike[str]) -> LanguageModel:
     except (safetensors.SafetensorError, ValueError, TypeError, RuntimeError) as error:
         raise ValueError(f"cannot load {file}: {error}") from error
     return model
+
+
+def is_ours(path: Path) -> bool:
+    """Whether a folder or file holds a checkpoint that `save` wrote."""
+    try:
+        with safetensors.safe_open(path / FILE_NAME if path.is_dir() else path, framework="pt") as reader:
+            return "tercet.version" in (reader.metadata() or {})
+    except (safetensors.SafetensorError, OSError):
+        return False
+
+
+def write_tensors(tensors: dict[str, torch.Tensor], path: Path, metadata: dict[str, str]) -> None:
+    """Without a copy in memory, synced, and with the mode of any other new file."""
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        safetensors.torch.save_file(tensors, path, metadata)
+    except safetensors.SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from error
+    path.chmod(mode)
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
 
 
 def whole_state(model: LanguageModel) -> dict[str, torch.Tensor]:
@@ -92,7 +113,7 @@ def _write_config(config: Config) -> str:
 def _read_config(metadata: dict[str, str]) -> Config:
     version = metadata.get("tercet.version")
     if version is None or "tercet.config" not in metadata:
-        raise ValueError("it is not a Tercet checkpoint")
+        raise ValueError("it is not a Tercet checkpoint; import_kimi_linear reads Hugging Face's Kimi Linear")
     if version != str(VERSION):
         raise ValueError(f"its format is version {version}, and this release reads version {VERSION}; upgrade Tercet")
     fields = json.loads(metadata["tercet.config"])

@@ -33,7 +33,7 @@ def generate(
     cache = Cache()
     tokens = list(prompt)
     for _ in range(max_tokens):
-        logits = model(torch.tensor([tokens], device=model.head.weight.device), cache=cache)[0, -1].cpu().double()
+        logits = model.head(_last_features(model, [tokens], cache))[0].cpu().double()
         _check_finite(logits)
         if temperature == 0:
             token = int(logits.argmax())

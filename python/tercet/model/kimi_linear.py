@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from tercet.model import kimi_linear_config
-from tercet.model.checkpoint import check_finite, whole_state
+from tercet.model.checkpoint import check_finite, whole_state, write_tensors
 from tercet.model.config import Config
 from tercet.model.language_model import LanguageModel
 
@@ -203,7 +202,7 @@ def _write_weights(views: _Views, item_bytes: int, folder: Path) -> None:
     files: dict[str, str] = {}
     for number, names in enumerate(shards.values(), 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
-        safetensors.torch.save_file({name: views[name].clone() for name in names}, folder / file, {"format": "pt"})
+        write_tensors({name: views[name].clone() for name in names}, folder / file, {"format": "pt"})
         files |= dict.fromkeys(names, file)
     if len(shards) > 1:
         (folder / _INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": files}, indent=2))

@@ -134,11 +134,12 @@ class LanguageModel(nn.Module):
 
     def _embed(self, tokens: Tensor, images: Sequence[Tensor] | Tensor | None) -> Tensor:
         x: Tensor = self.embedding(tokens)
-        if images is None or len(images) == 0:
+        if images is None or (len(images) == 0 and self.vision is None):
             return x
         if self.vision is None:
             raise ValueError("this model takes no images: its configuration has no `vision`")
-        patches, is_image = self.vision(images), tokens == self.vision.config.image_token
+        patches = self.vision(images) if len(images) else x.new_empty(0)
+        is_image = tokens == self.vision.config.image_token
         if (places := int(is_image.sum())) != len(patches):
             raise ValueError(f"the images make {len(patches)} tokens, but tokens holds {places} image tokens")
         return x.masked_scatter(is_image[..., None], patches.to(x.dtype))

@@ -143,7 +143,14 @@ def preset(name: str, **changes: Any) -> Config:
     """One of `PRESETS`, with any fields changed."""
     if name not in _CONFIGS:
         raise ValueError(f"there is no preset {name!r}; there are {', '.join(PRESETS)}")
-    return dataclasses.replace(_CONFIGS[name], **changes)
+    config, implied = _CONFIGS[name], dict[str, Any]()
+    if "mla_every" in changes:
+        implied["mla_layers"] = None
+    elif config.mla_layers and type(layers := changes.get("layers")) is int:
+        implied["mla_layers"] = tuple(layer for layer in config.mla_layers if layer < layers)
+    if config.vision and type(size := changes.get("vocab_size")) is int and 0 < size <= config.vision.image_token:
+        implied["vision"] = dataclasses.replace(config.vision, image_token=size - 1)
+    return dataclasses.replace(config, **implied | changes)
 
 
 def count_parameters(config: Config) -> ParameterCount:

@@ -22,7 +22,7 @@ def encode(tokenizer: Tokenizer, messages: object, tools: object = None) -> tupl
     pieces: list[tuple[Control | str, bool]] = []
     if functions := read_tools(tools):
         pieces += [(Control.TOOLS, False), (_json(functions), False), (Control.END, False)]
-    for message in read_messages(messages):
+    for message in read_messages(messages, functions):
         pieces.append((Control[message.role.upper()], False))
         pieces += [(piece, message.role == "assistant" and message.is_learned) for piece in _body(message)]
     texts = iter(tokenizer.encode_batch([piece for piece, _ in pieces if isinstance(piece, str)]))

@@ -6,6 +6,8 @@ import dataclasses
 import os
 from pathlib import Path
 
+import torch
+
 from tercet import launch, machine
 from tercet.train import job, run_folder
 from tercet.train.finetuning import Finetuning
@@ -22,6 +24,11 @@ def run(command: str, arguments: argparse.Namespace) -> int:
     out, ranks = arguments.out, arguments.ranks
     earlier = None
     if arguments.resume:
+        if out is None and (newer := run_folder.newer_than_latest()):
+            raise ValueError(
+                f"the newest run, {newer}, has no checkpoint yet, so it is not {run_folder.LATEST}; "
+                "name the one to resume with --out"
+            )
         out = out or Path(os.path.relpath(run_folder.LATEST.resolve()))
         earlier = Plan.read(out, command)
         if earlier is None and run_folder.holds_run(out):
@@ -40,6 +47,8 @@ def run(command: str, arguments: argparse.Namespace) -> int:
         raise ValueError(f"--expert-ranks must divide the number of ranks, {ranks}, but is {arguments.expert_ranks}")
     passes_per_step(stage.settings, ranks)
     if ranks > 1 and not launch.is_worker():
+        if str(arguments.data).startswith(("/dev/fd/", "/proc/self/fd/")):
+            raise ValueError("the ranks cannot open this shell's pipe; give --data a file, or a pipe made by mkfifo")
         machine.choose_device(arguments.device)  # so that its error shows once
         return launch.start_ranks(ranks, arguments.argv)
 
@@ -52,6 +61,12 @@ def run(command: str, arguments: argparse.Namespace) -> int:
             return stop.status
         except NothingLeftToDo:
             pass
+        except RuntimeError as error:
+            if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+                raise
+            raise OSError(
+                f"out of memory; try --micro-batch-size, --recompute or a shorter --context: {error}"
+            ) from error
     return 0
 
 

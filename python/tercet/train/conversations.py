@@ -1,17 +1,19 @@
 """Users' conversations: read from JSONL, and kept on disk as tokens with the marks of those to learn."""
 
+import collections
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
 from tercet.train import chat, files, text_files
 from tercet.train.batches import Example, shuffled
-from tercet.train.messages import fields_of
-from tercet.train.tokenizer import Tokenizer
+from tercet.train.messages import doubts, fields_of, list_of, read_messages, read_tools
+from tercet.train.tokenizer import Tokenizer, report_losses
 
 Record = tuple[str, object]  # where a conversation comes from, and the conversation
 
@@ -19,6 +21,8 @@ _VERSION = 1
 _INDEX = "conversations.json"
 _HOLD_OUT_ONE_IN = 20
 _MOST_HELD_OUT = 256
+_CHECKED_FOR_LOSSES = 256
+_MOST_DOUBTS = 10
 _EXPECTED = 'each line must be one JSON object, like {"messages": [{"role": "user", "content": "..."}, ...]}'
 
 
@@ -53,7 +57,7 @@ def read_conversations(path: Path, report: Callable[[str], None]) -> Iterator[Re
         raise FileNotFoundError(f"{path} does not exist")
     paths = []
     for file in text_files.files_under(path, {"__pycache__"}, report) if path.is_dir() else [path]:
-        if file == path or file.suffix.lower() in text_files.JSONL_SUFFIXES:
+        if file == path or text_files.suffix_of(file) in text_files.JSONL_SUFFIXES:
             paths.append(file)
         else:
             report(f"left out: {file} does not end in .jsonl")
@@ -63,11 +67,20 @@ def read_conversations(path: Path, report: Callable[[str], None]) -> Iterator[Re
 def write_conversations(
     folder: Path, records: Iterable[Record], tokenizer: Tokenizer, context: int, report: Callable[[str], None]
 ) -> None:
-    lengths, digests, learned, unanswered = [], bytearray(), 0, []
+    lengths, digests, learned, unanswered = list[int](), bytearray(), 0, []
+    doubted, first_doubted, sample = collections.Counter[str](), dict[str, str](), list[str]()
     with files.synced(folder / "tokens.bin") as token_file, files.synced(folder / "learned.bin") as mask_file:
         for place, record in tqdm(records, desc="tokenizing", unit=" conversations", disable=None, delay=2):
             try:
-                tokens, mask = _encode(record, tokenizer, context)
+                messages, functions = _parts(record)
+                tokens, mask = _encode(messages, functions, tokenizer, context)
+                for doubt in set(doubts(messages, functions)):
+                    doubted[doubt] += 1
+                    first_doubted.setdefault(doubt, place)
+                if len(lengths) < _CHECKED_FOR_LOSSES and tokens:
+                    sample += [message.text for message in read_messages(messages)]
+            except RecursionError as error:
+                raise ValueError(f"{place}: the JSON is nested too deeply") from error
             except ValueError as error:
                 raise ValueError(f"{place}: {error}") from error
             if not tokens:
@@ -78,6 +91,9 @@ def write_conversations(
             digests += hashlib.blake2b(data, digest_size=8).digest()
             lengths.append(len(tokens))
             learned += sum(mask)
+    report_losses(tokenizer, sample, report)
+    for doubt, count in doubted.most_common(_MOST_DOUBTS):
+        report(f"{doubt}, in {count:,} of the conversations; the first is {first_doubted[doubt]}")
     if unanswered:
         report(f"left out: {len(unanswered):,} without an assistant's message to learn; the first is {unanswered[0]}")
     if not lengths:
@@ -111,15 +127,20 @@ def _is_list_of_conversations(value: object) -> bool:
     return isinstance(first, list) or (isinstance(first, dict) and "messages" in map(str.lower, first))
 
 
-def _encode(record: object, tokenizer: Tokenizer, context: int) -> tuple[list[int], list[bool]]:
-    """Up to the last token that is learned."""
+def _parts(record: object) -> tuple[list[Any], list[dict[str, Any]]]:
+    """A conversation's messages and tools."""
     fields = {"messages": record} if isinstance(record, list) else fields_of(record, "a conversation")
     if "messages" not in fields:
         raise ValueError(f'it has no "messages", but {json.dumps(list(fields)[:10])}; {_EXPECTED}')
-    try:
-        tokens, mask = chat.encode(tokenizer, fields["messages"], fields.get("tools") or fields.get("functions"))
-    except RecursionError as error:
-        raise ValueError("the JSON is nested too deeply") from error
+    messages = [*list_of(fields["messages"], "messages")]
+    if (system := fields.get("system")) and not any(message.role == "system" for message in read_messages(messages)):
+        messages.insert(0, {"role": "system", "content": system})
+    return messages, read_tools(fields.get("tools") or fields.get("functions"))
+
+
+def _encode(messages: object, functions: object, tokenizer: Tokenizer, context: int) -> tuple[list[int], list[bool]]:
+    """Up to the last token that is learned."""
+    tokens, mask = chat.encode(tokenizer, messages, functions)
     length = bytes(mask).rfind(1) + 1
     if length > context:
         raise ValueError(f"it has {length:,} tokens, and the limit is {context:,}; raise --context, or shorten it")

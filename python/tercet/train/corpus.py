@@ -82,11 +82,14 @@ def write_corpus(
             tokens = {}
             with tqdm(desc="tokenizing", total=len(text), unit="B", unit_scale=True, disable=None, delay=2) as bar:
                 for name, spans in parts.items():
-                    pieces = (piece for span in spans for piece in _pieces(text, span))
+                    pieces = _joined(text, spans)
                     tokens[name] = _write_tokens(folder / f"{name}.bin", pieces, tokenizer, dtype, bar.update)
+            sizes = {
+                name: sum(len(span) + _needs_separator(text, span, spans) for span in spans)
+                for name, spans in parts.items()
+            }
     if min(tokens.values()) < 2:
         raise ValueError(f"the tokenizer makes only {sum(tokens.values())} tokens of this text; training needs more")
-    sizes = {name: sum(map(len, spans)) for name, spans in parts.items()}
     files.write_versioned(folder / _INDEX, _VERSION, {"type": dtype.str, "tokens": tokens, "bytes": sizes})
     return tokenizer
 
@@ -122,6 +125,18 @@ def _character_start(text: mmap.mmap, at: int) -> int:
     while at < len(text) and text[at] & 0xC0 == 0x80:
         at -= 1
     return at
+
+
+def _needs_separator(text: mmap.mmap, span: range, spans: list[range]) -> bool:
+    """The other part's text lay between it and the span before."""
+    return span != spans[0] and text[span.start] != _SEPARATOR[0]
+
+
+def _joined(text: mmap.mmap, spans: list[range]) -> Iterator[bytes]:
+    for span in spans:
+        if _needs_separator(text, span, spans):
+            yield _SEPARATOR
+        yield from _pieces(text, span)
 
 
 def _pieces(text: mmap.mmap, span: range) -> Iterator[bytes]:

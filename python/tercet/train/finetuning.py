@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tercet.model import Config, LanguageModel, load
+from tercet.model import Config, LanguageModel
 from tercet.train import sampling
+from tercet.train.base_model import read_base
 from tercet.train.conversations import Conversations, Record, read_conversations, write_conversations
 from tercet.train.logs import Unit, note
 from tercet.train.plan import Data, Losses, Prepare, source_name
@@ -26,14 +27,14 @@ class Finetuning:
             raise ValueError("fine-tuning keeps the base's model and vocabulary")
         self.settings, self._conversations = settings, conversations
         self._base = base.resolve()  # it may be runs/latest, which this run will move
-        self._base_model: LanguageModel | None = None
+        self._loaded: tuple[LanguageModel, Tokenizer] | None = None
         self.sources = {"data": source_name(conversations), "base": source_name(self._base)}
 
     def config(self) -> Config:
-        return self._loaded_base().config
+        return self._loaded_base()[0].config
 
     def open_sources(self) -> Prepare:
-        tokenizer = sampling.tokenizer_of(self._base, self.config())
+        tokenizer = self._loaded_base()[1]
         if isinstance(self._conversations, Path):
             records: Iterable[Record] = read_conversations(self._conversations, note)
         else:
@@ -59,8 +60,8 @@ class Finetuning:
     def initialize(self, model: LanguageModel) -> None:
         if self.config() != model.config:
             raise ValueError(f"the model in {self._base} has changed since this run began")
-        model.load_state_dict(self._loaded_base().state_dict())
-        self._base_model = None
+        model.load_state_dict(self._loaded_base()[0].state_dict())
+        self._loaded = None
 
     def summarize(self, vocab_size: int, before: float | None, after: float | None) -> Losses:
         losses = {"Held-out loss before": before, "Held-out loss after": after}
@@ -75,6 +76,6 @@ class Finetuning:
         print(f"\nSample, from the decode kernel:\n\n{'...' * (len(shown) > 300)}{shown[-300:]}", end="")
         sampling.print_tokens(model, tokenizer, prompt, sampling.Sampling(100, 0.7, self.settings.seed))
 
-    def _loaded_base(self) -> LanguageModel:
-        self._base_model = self._base_model or load(self._base)
-        return self._base_model
+    def _loaded_base(self) -> tuple[LanguageModel, Tokenizer]:
+        self._loaded = self._loaded or read_base(self._base)
+        return self._loaded

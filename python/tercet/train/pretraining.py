@@ -1,6 +1,7 @@
 """`tercet train`: a new model, on documents."""
 
 import dataclasses
+import itertools
 import math
 import os
 from collections.abc import Iterable, Iterator
@@ -13,9 +14,11 @@ from tercet.train.documents import Document, read_documents, standard_library_do
 from tercet.train.logs import Unit, note
 from tercet.train.plan import Data, Losses, Prepare, source_name
 from tercet.train.settings import Settings
-from tercet.train.tokenizer import ByteTokenizer, Tokenizer, read_tokenizer, train_tokenizer
+from tercet.train.tokenizer import ByteTokenizer, Tokenizer, read_tokenizer, report_losses, train_tokenizer
 
 CONTEXT = 128
+
+_MOST_CHECKED_PIECES = 4096
 
 
 class Pretraining:
@@ -41,8 +44,15 @@ class Pretraining:
         if self._documents is not None:
             documents = read_documents(self._documents, note) if isinstance(self._documents, Path) else self._documents
 
+        def choose_tokenizer(sample: Iterator[str]) -> Tokenizer:
+            if given is None:
+                return self._new_tokenizer(sample)
+            pieces = list(itertools.islice(sample, _MOST_CHECKED_PIECES))
+            report_losses(given, pieces[:: 1 + len(pieces) // 128], note)
+            return given
+
         def prepare(folder: Path) -> tuple[Tokenizer, Config]:
-            tokenizer = write_corpus(folder, documents, lambda sample: given or self._new_tokenizer(sample))
+            tokenizer = write_corpus(folder, documents, choose_tokenizer)
             return tokenizer, dataclasses.replace(self.config(), vocab_size=tokenizer.vocab_size)
 
         return prepare
@@ -69,6 +79,8 @@ class Pretraining:
         assert after is not None  # a corpus always has text held out
         scale = len(self._corpus.held_out) / self._corpus.held_out_bytes / math.log(2)
         held_out, baseline = after * scale, self._corpus.frequency_loss(vocab_size) * scale
+        if after > 2 * math.log(vocab_size):
+            note("the held-out loss is far above that of guessing, so the run has diverged; lower --learning-rate")
         return Losses(
             {"Held-out loss": held_out, f"{'Byte' if vocab_size == 256 else 'Token'}-frequency baseline": baseline},
             {"heldout_bits_per_byte": held_out, "baseline_bits_per_byte": baseline},

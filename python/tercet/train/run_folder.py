@@ -43,7 +43,8 @@ def check_unused(directory: Path, *, for_tokenizer: bool = False) -> None:
         raise NotADirectoryError(f"--out {directory} is not a folder")
     resume = "continue it with --resume, " * (directory / PLAN).exists()
     for name in (*FILES, VOCABULARY, *[TOKENIZER] * for_tokenizer):
-        if (directory / name).exists():
+        is_blank = name == METRICS and (directory / name).is_file() and not (directory / name).stat().st_size
+        if (directory / name).exists() and not is_blank:
             raise FileExistsError(
                 f"{directory} holds an earlier run ({name}); {resume}choose another --out, or remove it"
             )
@@ -67,7 +68,7 @@ def remove_partial_files(directory: Path) -> None:
     """Those that a killed run was about to rename."""
     for name in ENTRIES:
         for path in directory.glob(f".{name}.{'[0-9a-f]' * 32}"):
-            path.unlink()
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def discard(directory: Path, *, with_folder: bool) -> None:
@@ -88,6 +89,14 @@ def make_default() -> Path:
             directory.mkdir()
             break
     return directory
+
+
+def newer_than_latest() -> Path | None:
+    """The newest run under runs/ that has begun since the link moved, and has no checkpoint to move it."""
+    moved = LATEST.lstat().st_mtime_ns if LATEST.is_symlink() else 0
+    begun = [(plan.stat().st_mtime_ns, plan.parents[1]) for plan in LATEST.parent.glob(f"[0-9]*-[0-9]*/{PLAN}")]
+    newer = [(when, run) for when, run in begun if when >= moved and not (run / checkpoint.FILE_NAME).exists()]
+    return max(newer)[1] if newer else None
 
 
 def mark_latest(directory: Path) -> None:

@@ -45,6 +45,10 @@ class Settings:
     def check_continues(self, earlier: "Settings") -> None:
         for name in (field.name for field in dataclasses.fields(self) if field.name not in _FREE):
             if (before := getattr(earlier, name)) != getattr(self, name):
+                if isinstance(before, Config) and isinstance(self.model, Config):
+                    old, new = dataclasses.asdict(before), dataclasses.asdict(self.model)
+                    field = next(field for field in old if old[field] != new[field])
+                    raise ValueError(f"the run's model has {field} {old[field]}, and cannot resume with {new[field]}")
                 flag = f"--{name.replace('_', '-')}"
                 began = f"without {flag}" if before is None else f"with {flag} {before}"
                 raise ValueError(f"the run began {began}, and cannot resume with {getattr(self, name)}")
@@ -60,6 +64,8 @@ def model_named(name: str) -> Config | str:
         return name.lower()
     if not (path := Path(name)).is_file():
         raise ValueError(f"--model {name} is neither a file nor one of {', '.join(PRESETS)}")
+    if path.suffix == ".safetensors":
+        raise ValueError("--model takes a model's shape, and not its weights; `tercet finetune` starts from those")
     try:
         if not isinstance(fields := json.loads(path.read_bytes()), dict):
             raise ValueError('it must hold one object, like {"preset": "tiny", "width": 256}')

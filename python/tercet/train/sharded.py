@@ -21,6 +21,7 @@ from tercet.train import files
 from tercet.train.loop import Trainer
 from tercet.train.progress import Progress
 from tercet.train.ranks import Ranks
+from tercet.train.shard_reader import ShardReader, write_checksums
 
 _VERSION = 1
 _PROGRESS = "progress.json"
@@ -42,6 +43,8 @@ def save(folder: Path, trainer: Trainer, progress: Progress, ranks: Ranks) -> No
     partial = folder / _PARTIAL
     with _explained(f"cannot write {partial}"):
         save_shards(_state(trainer), checkpoint_id=partial, process_group=ranks.patient_world, no_dist=ranks.size == 1)
+    write_checksums(partial, ranks)
+    ranks.wait()
     if ranks.is_first:
         files.write_versioned(partial / _PROGRESS, _VERSION, dataclasses.asdict(progress))
         files.sync_folder(partial)
@@ -54,9 +57,9 @@ def save(folder: Path, trainer: Trainer, progress: Progress, ranks: Ranks) -> No
 def load(folder: Path, trainer: Trainer, steps: int, ranks: Ranks) -> None:
     """Collective, on any number of ranks."""
     path, trainer.steps_done = folder / f"step-{steps}", steps
-    state = _state(trainer)
+    state, reader = _state(trainer), ShardReader(path, ranks)
     with _explained(f"cannot read {path}"):
-        load_shards(state, checkpoint_id=path, process_group=ranks.patient_world, no_dist=ranks.size == 1)
+        load_shards(state, storage_reader=reader, process_group=ranks.patient_world, no_dist=ranks.size == 1)
 
 
 def _saved_steps(folder: Path) -> list[int]:

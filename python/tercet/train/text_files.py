@@ -1,11 +1,14 @@
 """Streams users' files as text, whatever their size, byte order mark and line ends."""
 
 import codecs
+import contextlib
+import gzip
 import io
 import itertools
 import json
 import os
 import re
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -51,9 +54,22 @@ def files_under(folder: Path, skip: set[str], report: Callable[[str], None]) -> 
                 report(f"left out: {path} is a broken link")
 
 
+def suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+@contextlib.contextmanager
+def _unpacked(path: Path) -> Iterator[io.BufferedIOBase]:
+    try:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            yield file
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise NotTextError(f"{path} cannot be unpacked: {error}") from error
+
+
 def read_blocks(path: Path) -> Iterator[str]:
     """The text in pieces, with LF for every line end. It is read once, so it may be a pipe."""
-    with path.open("rb") as file:
+    with _unpacked(path) as file:
         block = file.read(_BLOCK_BYTES)
         encoding = files.encoding_of(block)
         decoder = codecs.getincrementaldecoder(encoding)()

@@ -2,9 +2,11 @@
 
 import abc
 import codecs
+import collections
 import enum
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import tokenizers
@@ -154,6 +156,22 @@ class SubwordTokenizer(Tokenizer):
 
 def utf8(text: str) -> bytes:
     return text.encode(errors="replace")  # JSON can spell half of a surrogate pair
+
+
+def report_losses(tokenizer: Tokenizer, texts: Sequence[str], report: Callable[[str], None]) -> None:
+    """A user's tokenizer may drop the letters that it has never seen, or make them all one unknown token."""
+
+    def letters(text: str) -> collections.Counter[str]:
+        return collections.Counter(filter(str.isalnum, unicodedata.normalize("NFKD", text).casefold()))
+
+    given = letters("".join(texts))
+    lost = given - letters("".join(map(tokenizer.decode, tokenizer.encode_batch(texts))))
+    if lost.total() > given.total() / 1000:
+        examples = "".join(letter for letter, _ in lost.most_common(5))
+        report(
+            f"the tokenizer does not give back {lost.total() / given.total():.1%} of a sample's letters, such as "
+            f"{examples!r}. The model cannot learn what is lost, and the losses will look better than they are"
+        )
 
 
 def train_tokenizer(texts: Iterable[str], vocab_size: int) -> SubwordTokenizer:

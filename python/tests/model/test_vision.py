@@ -2,7 +2,7 @@ import pytest
 import torch
 from model_cases import k3_model, relative_error
 
-from tercet.model import Cache, VisionConfig, generate_batch
+from tercet.model import Cache, LanguageModel, VisionConfig, generate_batch, preset
 
 IMAGE, WHICH_COLOUR, WHERE = 31, 30, 29
 COLOURS, CORNERS = 0, 3  # the first token of each kind of answer
@@ -70,3 +70,16 @@ def test_images_of_several_sizes_go_to_their_own_places():
 def test_a_bad_image_is_named(image, message):
     with pytest.raises(ValueError, match=message):
         k3_model(vision=VISION)(torch.tensor([[IMAGE, 1]]), images=[image])
+
+
+def test_image_tokens_without_their_images_are_refused():
+    model = LanguageModel(preset("tiny", width=32, layers=1, vision=VisionConfig(image_token=255)))
+    assert model(torch.tensor([[1, 2]]), images=[]).equal(model(torch.tensor([[1, 2]])))
+    with pytest.raises(ValueError, match="make 0 tokens, but tokens holds 1"):
+        model(torch.tensor([[1, 255]]), images=[])
+
+
+def test_a_large_preset_can_be_cut_down():
+    small = preset("k3", layers=8, vocab_size=1000)
+    assert (small.vision.image_token, [layer for layer in range(8) if small.is_mla(layer)]) == (999, [3, 7])
+    assert preset("kimi-linear", mla_every=1).is_mla(0)

@@ -24,8 +24,16 @@ def test_each_byte_is_either_trained_on_or_held_out(tmp_path, seed):
     texts = ["".join(draw.choices("abé世", k=draw.randrange(100, 10 ** (3 + seed % 3)))) for _ in range(3)]
     corpus = corpus_of(tmp_path, [texts[0], iter([" ", "\n"]), iter(texts[1:]), " \n"])
     everything = b"".join(bytes([END_OF_TEXT]) + text.encode() for text in (texts[0], texts[1] + texts[2]))
-    assert sorted(corpus.training.tolist() + corpus.held_out.tolist()) == sorted(everything)
+    stored = corpus.training.tobytes() + corpus.held_out.tobytes()
+    assert sorted(stored.replace(b"\xff", b"")) == sorted(everything.replace(b"\xff", b""))
+    assert len(stored) == corpus.training_bytes + corpus.held_out_bytes
     assert len(corpus.held_out) == pytest.approx(len(everything) / 10, rel=0.05)
+
+
+def test_no_two_documents_meet_where_the_held_out_text_is_cut_out(tmp_path):
+    corpus = corpus_of(tmp_path, [chr(ord("a") + number % 26) * 333 for number in range(300)])
+    for part in (corpus.training, corpus.held_out):
+        assert {len(set(document)) for document in part.tobytes().split(b"\xff") if document} == {1}
 
 
 def test_held_out_text_is_unseen_and_comes_from_all_parts(tmp_path):

@@ -1,3 +1,4 @@
+import gzip
 import json
 import os
 import random
@@ -134,3 +135,16 @@ def test_data_named_like_a_run_is_read(tmp_path):
     (tmp_path / "sub").mkdir()
     (tmp_path / "sub" / "metrics.jsonl").write_bytes(JSONL.encode())
     assert read(tmp_path) == (TEXTS, [])
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_list_and_gzip_read_alike_by_name_and_in_a_folder(tmp_path, indent):
+    (tmp_path / "a.json").write_text(json.dumps([{"text": text} for text in TEXTS], indent=indent))
+    (tmp_path / "b.jsonl.gz").write_bytes(gzip.compress(JSONL.encode()))
+    assert read(tmp_path / "a.json") == read(tmp_path / "b.jsonl.gz") == (TEXTS, [])
+    assert read(tmp_path) == (TEXTS * 2, [])
+    (tmp_path / "c.json").write_text('[{"content": "x"}]')
+    assert "read as plain text: 1 JSON" in read(tmp_path)[1][0]
+    (tmp_path / "b.jsonl.gz").write_bytes(gzip.compress(JSONL.encode())[:-9])
+    with pytest.raises(ValueError, match="cannot be unpacked"):
+        read(tmp_path)

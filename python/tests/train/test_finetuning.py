@@ -2,15 +2,17 @@ import json
 import shutil
 
 import pytest
+import tokenizers
 import torch
 from torch.nn import functional
 from train_runs import losses, summary, tercet
 
-from tercet.model import Config, LanguageModel, load, save
+from tercet.model import Config, LanguageModel, export_kimi_linear, load, preset, save
 from tercet.train import chat, sampling, stages
+from tercet.train.base_model import read_base
 from tercet.train.conversations import Conversations, read_conversations, write_conversations
 from tercet.train.settings import Settings
-from tercet.train.tokenizer import ByteTokenizer, load_tokenizer
+from tercet.train.tokenizer import ByteTokenizer, SubwordTokenizer, load_tokenizer, report_losses
 
 pytestmark = pytest.mark.usefixtures("quick")
 
@@ -75,7 +77,7 @@ def test_a_bare_checkpoint_over_bytes_is_fine_tuned(tmp_path):
 def test_a_model_without_its_tokenizer_is_refused(tmp_path, whole_run, capsys):
     shutil.copy(whole_run / "model.safetensors", tmp_path)
     assert tercet("finetune", tmp_path, "--data", tmp_path, "--out", tmp_path / "run") == 1
-    assert "has 384 tokens, not the 256 bytes, and no vocabulary.json" in capsys.readouterr().err
+    assert "has 384 tokens, and no tokenizer.json or vocabulary.json" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -159,3 +161,60 @@ def test_no_copy_of_a_held_out_conversation_is_trained_on(tmp_path):
     training = texts(conversations.training_example(index, 0) for index in range(len(conversations.training)))
     assert (len(held_out), len(training)) == (5, 285)
     assert held_out.isdisjoint(training)
+
+
+def letters_only():
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate("abcdefghijklmnopqrstuvwxyzé")}, []))
+    inner.decoder = tokenizers.decoders.Fuse()
+    return inner
+
+
+@pytest.mark.parametrize(("vocab_size", "write"), [(27, export_kimi_linear), (100, save)])
+def test_a_kimi_linear_with_its_own_tokenizer_is_fine_tuned(tmp_path, capsys, vocab_size, write):
+    sizes = {"width": 32, "layers": 2, "mla_every": 2, "kda_heads": 1, "kda_head_size": 16, "mla_heads": 1}
+    sizes |= {"feed_forward_width": 32, "experts": 4, "experts_per_token": 2, "expert_width": 16}
+    model, base = LanguageModel(preset("kimi-linear", vocab_size=vocab_size, **sizes)), tmp_path / "base"
+    write(model, base)
+    (tmp_path / "chat.jsonl").write_text(JSONL)
+    command = ("finetune", base, "--data", tmp_path / "chat.jsonl", "--steps", "3", "--out", tmp_path / "run")
+    assert tercet(*command) == 1
+    assert "put its tokenizer.json there" in capsys.readouterr().err
+    letters_only().save(str(base / "tokenizer.json"))
+    tokens = torch.arange(27)[None]
+    torch.testing.assert_close(read_base(base)[0](tokens)[..., :27], model(tokens)[..., :27])
+    assert tercet(*command, "--device", "cpu") == 0
+    assert tercet("generate", tmp_path / "run", "hi", "--max-tokens", "2", "--device", "cpu") == 0
+
+
+def test_a_tokenizer_that_drops_letters_is_reported():
+    reports = []
+    report_losses(SubwordTokenizer(letters_only()), ["héllo"], reports.append)
+    report_losses(SubwordTokenizer(letters_only()), ["hi", "да"], reports.append)
+    assert len(reports) == 1
+    assert "50.0%" in reports[0]
+
+
+def test_other_names_for_a_conversations_parts_are_read_and_unknown_ones_reported(tmp_path):
+    calls = [{"name": "sh", "arguments": {"c": None, "city": None}}, {"name": "time"}]
+    record = {
+        "system": "Be terse",
+        "tools": [{"name": "sh", "input_schema": {"properties": {"c": {}, "city": None}}}],
+        "messages": [
+            {"role": "assistant", "content": "", "thinking": "hm", "toolCalls": calls, "mood": "calm"},
+            {"role": "tool", "name": "time", "content": "noon"},
+            {"role": "tool", "name": "sh", "content": "f"},
+            {"role": "assistant", "content": "", "refusal": "No"},
+            {"role": "assistant", "content": "unlearned", "train": False},
+        ],
+    }
+    conversations, reports = stored(tmp_path, json.dumps(record), context=200)
+    assert texts([conversations.training_example(0, 0)]) == [
+        '<|tools|>[{"name":"sh","parameters":{"properties":{"c":{}}}}]<|end|><|system|>Be terse<|end|>'
+        "<|assistant|><|think|>hm<|answer|><|call|>sh<|key|>c<|json|>null<|call|>time<|end|>"
+        "<|tool|>f<|end|><|tool|>noon<|end|><|assistant|>No<|end|>"
+    ]
+    assert [report.split(",")[0] for report in reports] == ['a message\'s field "mood" is ignored']
+    assert "null argument is learned" in "".join(stored(tmp_path, json.dumps(record["messages"]), context=200)[1])
+    del record["messages"][2]
+    with pytest.raises(ValueError, match="the call of sh has no result"):
+        stored(tmp_path, json.dumps(record), context=200)

@@ -1,5 +1,6 @@
 import json
 import os
+import pickle
 import shutil
 import signal
 import subprocess
@@ -152,6 +153,45 @@ def test_damage_is_named_and_the_model_is_kept(stopped_run, capsys, name, conten
     assert tercet("train", "--resume", "--out", stopped_run, *CPU) == 1
     assert cause in capsys.readouterr().err
     torch.testing.assert_close(load(stopped_run).state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_shard_that_still_parses_is_found_damaged(stopped_run, capsys):
+    shard = stopped_run / "tercet-state/step-2/__0_0.distcp"
+    data = bytearray(shard.read_bytes())
+    data[len(data) // 2] ^= 1
+    shard.write_bytes(data)
+    assert tercet("train", "--resume", "--out", stopped_run, *CPU) == 1
+    assert "fails its checksum" in capsys.readouterr().err
+
+
+def test_resuming_runs_no_code_from_the_folder(stopped_run, capsys):
+    class Marker:
+        def __reduce__(self):
+            return open, (str(stopped_run / "ran"), "w")
+
+    (stopped_run / "tercet-state/step-2/.metadata").write_bytes(pickle.dumps(Marker()))
+    assert tercet("train", "--resume", "--out", stopped_run, *CPU) == 1
+    assert "no part of a checkpoint's index" in capsys.readouterr().err
+    assert not (stopped_run / "ran").exists()
+
+
+def test_a_run_that_failed_in_its_first_step_is_not_mistaken_and_blocks_nothing(
+    tmp_path, monkeypatch, flags, whole_run, capsys
+):
+    def exhausted(_):
+        raise torch.OutOfMemoryError("none left")
+
+    monkeypatch.chdir(tmp_path)
+    Path("runs").mkdir()
+    run_folder.LATEST.symlink_to(whole_run)
+    with monkeypatch.context() as patch:
+        patch.setattr("tercet.train.loop.Trainer.step", exhausted)
+        assert tercet("train", *flags) == 1
+    assert "try --micro-batch-size" in capsys.readouterr().err
+    (failed,) = Path("runs").glob("[0-9]*")
+    assert tercet("train", "--resume") == 1
+    assert f"the newest run, {failed}," in capsys.readouterr().err
+    assert tercet("train", *flags, "--steps", "1", "--batch-size", "1", "--out", failed) == 0
 
 
 def test_two_processes_cannot_resume_one_run(stopped_run, capsys):
