@@ -33,6 +33,8 @@ def main() -> int:
         summary = json.loads((out / name / "summary.json").read_text())
         if summary.get("rl_skipped"):
             sys.exit(f"sandboxes cannot run here: {summary['rl_skipped']}")
+        if summary.get("stopped"):
+            sys.exit(f"{out / name} stopped early ({summary['stopped']}); remove it, and start again")
         before, after = summary["heldout_success_before"], summary["heldout_success_after"]
         rows.append(f"{name:10}{before:6.3f}{after:8.3f}{summary['total_seconds'] / 60:9.1f}")
         is_met &= (after - before >= RISE) != (name == "control")

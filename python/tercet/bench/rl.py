@@ -1,10 +1,10 @@
 """`tercet bench rl`: rollouts a minute when a task is prepared once and forked, and when each prepares it anew."""
 
 import argparse
-import dataclasses
+import itertools
+import math
 import os
 import time
-from collections.abc import Sequence
 
 from tercet.rl._environment import Environment
 from tercet.rl._scripted import Oracle
@@ -17,30 +17,33 @@ _SOLUTION, _CHECK = "cp built answer", "test -s answer"
 def run(arguments: argparse.Namespace) -> int:
     group, groups, parallel = arguments.group, arguments.groups, len(os.sched_getaffinity(0))
     work = f"timeout {arguments.setup:f} sh -c 'while :; do :; done' || true"  # it keeps a core busy, as a build does
-    machine = Machine(shell="/bin/sh", network="none", setup=f"{work}; echo 1 >built")
-    task = Task(name="benchmark", instruction="", machine=machine, solution=_SOLUTION, check=_CHECK)
-    print(f"{groups} groups of {group}, {parallel} at once; a set-up of {arguments.setup:g} s, a command and a check")
+    alone, *others = (_task(f"{work}; echo {number} >built") for number in range(1 + 2 * parallel))
+    print(f"Groups of {group}, {parallel} at once; a set-up of {arguments.setup:g} s, a command and a check")
+    print(f"Load average at the start: {os.getloadavg()[0]:.1f}")
     with server(outbound=False) as address, Environment(parallel=parallel, _address=address) as environment:
-        _play(environment, dataclasses.replace(task, machine=dataclasses.replace(machine, setup="echo 1 >built")), 2)
-        forked = [_play(environment, task, group) for _ in range(groups)]
-        anew = [_play_anew(environment, task, group)]
-    rates = {
-        "prepared anew for each rollout": _rate(anew, group),
-        "prepared for one group, and forked": _rate(forked[:1], group),
-        f"prepared for {groups} groups, and forked": _rate(forked, group),
-    }
+        _play(environment, [_task("echo 1 >built")], 2)
+        turns = [_play(environment, [alone], group) for _ in range(groups)]
+        rounds = math.ceil(group / parallel)  # whole ones, so that no core of the baseline is idle
+        anew = rounds * parallel / _play_anew(environment, alone, rounds * parallel)
+        rates = {
+            "prepared anew for each rollout": anew,
+            f"forked: {len(others)} new tasks, one group each": len(others) * group / _play(environment, others, group),
+            "forked: one new task alone, one group": group / turns[0],
+            f"forked: one new task alone, {groups} groups": groups * group / sum(turns),
+        }
     for label, rate in rates.items():
-        print(f"{label:<40}{rate:7.1f} rollouts a minute{rate / _rate(anew, group):6.1f}x")
+        print(f"{label:<42}{60 * rate:7.1f} rollouts a minute{rate / anew:6.1f}x")
     return 0
 
 
-def _rate(seconds: Sequence[float], group: int) -> float:
-    return 60 * group * len(seconds) / sum(seconds)
+def _task(setup: str) -> Task:
+    machine = Machine(shell="/bin/sh", network="none", setup=setup)
+    return Task(name="benchmark", instruction="", machine=machine, solution=_SOLUTION, check=_CHECK)
 
 
-def _play(environment: Environment, task: Task, group: int) -> float:
+def _play(environment: Environment, tasks: list[Task], group: int) -> float:
     start = time.perf_counter()
-    for episode in environment.rollout(Oracle(), [task], group=group)[0]:
+    for episode in itertools.chain(*environment.rollout(Oracle(), tasks, group=group)):
         if episode.reward != 1:
             raise OSError(f"a rollout failed: {episode.failure or episode.verdict}")
     return time.perf_counter() - start

@@ -7,6 +7,8 @@ import json
 import math
 import posixpath
 import struct
+import threading
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +18,7 @@ from tercet.rl._task import File
 
 _PATIENCE_S = 120  # for an answer that the server or a healthy guest gives at once
 _FIRST_USE_S = 3600  # an image's first use fetches and boots it
+_LEAST_STALL_S = 3  # a cold guest on a busy host can be this slow
 _START = "/process.Process/Start"
 _FRAME = struct.Struct(">BI")
 _GUEST_REFUSALS = {"invalid_argument", "not_found", "already_exists", "unauthenticated", "failed_precondition"}
@@ -46,6 +49,7 @@ class Outcome(NamedTuple):
     """Both streams, as they came, without the middle of a long one."""
     status: int | None
     """None if it ran out of time."""
+    pid: int | None = None
 
 
 class Client:
@@ -53,6 +57,9 @@ class Client:
 
     def __init__(self, address: Address) -> None:
         self.address = address
+        self._lock = threading.Lock()
+        self._running: set[Sandbox] = set()
+        self.is_interrupted = False
         self._http = httpx.Client(
             timeout=_PATIENCE_S,
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
@@ -61,6 +68,18 @@ class Client:
 
     def close(self) -> None:
         self._http.close()
+
+    @contextlib.contextmanager
+    def interrupted(self) -> Iterator[None]:
+        """Ends the commands that other threads run, by removing their sandboxes, and lets none start meanwhile."""
+        with self._lock:
+            self.is_interrupted, running = True, list(self._running)
+        try:
+            for sandbox in running:
+                self.discard(sandbox)
+            yield
+        finally:
+            self.is_interrupted = False
 
     def check_access(self) -> None:
         self._control("GET", "/v2/sandboxes?limit=1")
@@ -105,29 +124,36 @@ class Client:
     ) -> Outcome:
         process = {"cmd": command[0], "args": command[1:], "cwd": folder, "envs": variables or {}}
         request = json.dumps({"process": process, "stdin": False}).encode()
+        watch = Watch(timeout, time.monotonic())
         headers = {
             "Content-Type": "application/connect+json",
             "Connect-Timeout-Ms": str(math.ceil(timeout * 1000)),
-            "Keepalive-Ping-Interval": str(_PATIENCE_S // 4),
+            "Keepalive-Ping-Interval": str(watch.interval),
         }
-        output, status = Excerpt(output_limit), None
+        output, status, pid = Excerpt(output_limit), None, None
         body = _FRAME.pack(0, len(request)) + request
-        with self._guest(sandbox, "POST", _START, user, headers, content=body) as response:
+        with self._using(sandbox), self._guest(sandbox, "POST", _START, user, headers, content=body) as response:
             for message in _messages(response.iter_bytes()):
                 event, error = message.get("event", {}), message.get("error")
+                is_late = bool(error) and error.get("code") == "deadline_exceeded"
+                if is_late or "keepalive" in event:  # the server sends those, even for a frozen guest
+                    self._call(sandbox, "/process.Process/List", {})
+                watch.hear(time.monotonic())
+                pid = event.get("start", {}).get("pid", pid)
                 for piece in event.get("data", {}).values():
                     output.add(base64.b64decode(piece))
                 if end := event.get("end"):
                     status = 128 + end["signal"] if "signal" in end else end.get("exitCode", 0)
-                if error and error.get("code") == "deadline_exceeded":
-                    self._call(sandbox, "/process.Process/List", {})  # a frozen guest runs out of time too
-                    return Outcome(output.text(), None)
+                if is_late and watch.was_stalled:
+                    raise SandboxError("the sandbox stood still for much of a command's time")
+                if is_late:
+                    return Outcome(output.text(), None, pid)
                 if error:
                     kind = RefusedError if error.get("code") in _GUEST_REFUSALS else SandboxError
                     raise kind(error.get("message"))
         if status is None:
             raise SandboxError("the sandbox went away during a command")
-        return Outcome(output.text(), status)
+        return Outcome(output.text(), status, pid)
 
     def upload(self, sandbox: Sandbox, folder: str, files: Iterable[File], user: str | None) -> None:
         by_mode: dict[int, list[tuple[str, tuple[str, bytes]]]] = {}
@@ -179,6 +205,18 @@ class Client:
             return json.loads(response.read())
 
     @contextlib.contextmanager
+    def _using(self, sandbox: Sandbox) -> Iterator[None]:
+        with self._lock:
+            if self.is_interrupted:
+                raise SandboxError("interrupted")
+            self._running.add(sandbox)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._running.discard(sandbox)
+
+    @contextlib.contextmanager
     def _guest(
         self, sandbox: Sandbox, method: str, path: str, user: str | None, headers: dict[str, str], **options: Any
     ) -> Iterator[httpx.Response]:
@@ -199,6 +237,23 @@ class Client:
         if not response.is_success:
             raise SandboxError(f"{method} {url} answered {response.status_code}: {_complaint(response)}")
         return response
+
+
+class Watch:
+    """Tells a command that used its time from one whose guest stood still. A healthy one is heard each `interval`."""
+
+    def __init__(self, timeout: float, now: float) -> None:
+        self.interval = min(max(1, int(timeout / 20)), _PATIENCE_S // 4)
+        self._allowed, self._heard, self._lost = max(_LEAST_STALL_S, timeout / 10), now, 0.0
+
+    def hear(self, now: float) -> None:
+        delay, self._heard = now - self._heard - self.interval, now
+        if delay > 1:
+            self._lost += delay
+
+    @property
+    def was_stalled(self) -> bool:
+        return self._lost > self._allowed
 
 
 class Excerpt:

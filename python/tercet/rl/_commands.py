@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from tercet.rl._environment import Environment
+from tercet.rl._episode import Episode
 from tercet.rl._file_questions import write_family
+from tercet.rl._judge import NOT_RUN
 from tercet.rl._scripted import Idle, Oracle
 from tercet.rl._server import server
 from tercet.rl._task_folder import load_tasks
@@ -27,8 +29,12 @@ def rl(arguments: argparse.Namespace) -> int:
     options = _given(_training.Options(), arguments)
     with _run_folder(arguments.out) as out:
         print(f"Tasks   {len(tasks):,} to train on, {len(heldout):,} held out\nOutput  {out}", flush=True)
-        summary = _training.train(arguments.dir.resolve(), tasks, heldout, out, options, device)
-        _report.write(out, summary | {"total_seconds": time.perf_counter() - start}, device)
+        summary: dict[str, Any] = {}
+        try:
+            _training.train(arguments.dir.resolve(), tasks, heldout, out, options, device, summary)
+        finally:
+            if summary:
+                _report.write(out, summary | {"total_seconds": time.perf_counter() - start}, device)
     return 0
 
 
@@ -66,16 +72,29 @@ def check_tasks(arguments: argparse.Namespace) -> int:
     ):
         for name, policy, tried, expected in trials:
             episodes = [group[0] for group in environment.rollout(policy, tried)]
-            wrong = [episode for episode in episodes if episode.reward != expected]
-            for episode in wrong:
-                outputs = [message["content"] for message in episode.messages if message["role"] == "tool"]
-                detail = "\n".join(filter(None, (*outputs, episode.verdict)))
-                outcome = episode.failure or f"{name} scores {episode.reward:g}, not {expected}\n{detail}"
-                print(f"{episode.task.name}: {outcome}".strip().replace("\n", "\n    "))
-            missing = f"; {len(tasks) - len(tried)} have no solution" * (len(tried) < len(tasks))
-            print(f"{name.capitalize()} scores {expected} on {len(tried) - len(wrong)} of {len(tried)} tasks{missing}")
-            problems += len(wrong)
+            faults = [(episode.task, fault) for episode in episodes if (fault := _fault(episode, name, expected))]
+            for task, fault in faults:
+                print(f"{task.name}: {fault}".strip().replace("\n", "\n    "))
+            missing = f"; {len(tasks) - len(tried)} have no solution, so nothing shows that they can be solved"
+            print(
+                f"{name.capitalize()} scores {expected} on {len(tried) - len(faults)} of {len(tried)} tasks"
+                + missing * (len(tried) < len(tasks))
+            )
+            problems += len(faults)
     return 1 if problems else 0
+
+
+def _fault(episode: Episode, trial: str, expected: int) -> str | None:
+    task = episode.task
+    if episode.failure:
+        return episode.failure
+    if episode.reward == expected:
+        is_doubtful = NOT_RUN in episode.verdict and not task.solution
+        return f"check.sh could not run, and no solution shows that it can\n{episode.verdict}" if is_doubtful else None
+    details = [message["content"] for message in episode.messages if message["role"] == "tool"] + [episode.verdict]
+    if expected and task.check is None and task.max_turns == 1:
+        details.append("a command and then an answer take two turns, and `max_turns` is 1")
+    return "\n".join(filter(None, (f"{trial} scores {episode.reward:g}, not {expected}", *details)))
 
 
 def generate_tasks(arguments: argparse.Namespace) -> int:

@@ -14,7 +14,9 @@ from tercet.rl._episode import Episode, Message, Policy, Reply, command_of
 from tercet.rl._judge import judge
 from tercet.rl._server import server
 from tercet.rl._task import Machine, Task
-from tercet.rl._workspace import OwnFork, Reader, SharedForks, Workspace, prepare
+from tercet.rl._workspace import OwnFork, Reader, SetupError, SharedForks, Workspace, prepare
+
+_WAITING_PER_FAILING = 20  # so a set-up that always fails takes a twentieth of the time at most
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -37,6 +39,7 @@ class Environment:
             raise ValueError(f"parallel must be positive and retries not negative, not {parallel} and {retries}")
         self._retries = retries
         self._prepared: dict[Machine, str] = {}
+        self._failed_setups: dict[Machine, tuple[str, float]] = {}
         self._shared: dict[str, SharedForks] = {}
         self._seconds = collections.defaultdict[str, float](float)
         with contextlib.ExitStack() as stack:
@@ -84,15 +87,8 @@ class Environment:
         return groups
 
     def _begin(self, episodes: Sequence[Episode]) -> list[_Play]:
-        failures: dict[Machine, str] = {}
-
-        def prepare_once(machine: Machine) -> None:
-            try:
-                self._prepared[machine] = self._retried(lambda: prepare(self._client, machine))
-            except SandboxError as error:
-                failures[machine] = f"the task could not be prepared: {error}"
-
-        self._each(prepare_once, {episode.task.machine for episode in episodes} - self._prepared.keys())
+        machines = list({episode.task.machine for episode in episodes} - self._prepared.keys())
+        failures = dict(zip(machines, self._each(self._prepare, machines), strict=True))
         plays, earlier, self._shared = list[_Play](), self._shared, {}
         for episode in episodes:
             task = episode.task
@@ -108,10 +104,29 @@ class Environment:
         self._each(SharedForks.close, [forks for prepared, forks in earlier.items() if prepared not in self._shared])
         return plays
 
+    def _prepare(self, machine: Machine) -> str | None:
+        """Returns why it failed."""
+        start = time.monotonic()
+        failure, next_try = self._failed_setups.get(machine, (None, start))
+        if start < next_try:
+            return failure
+        try:
+            final = () if machine.needs_network else SetupError  # a download may work the next time
+            self._prepared[machine] = self._retried(lambda: prepare(self._client, machine), final=final)
+        except SandboxError as error:
+            failure, now = f"the task could not be prepared: {error}", time.monotonic()
+            if isinstance(error, SetupError):
+                self._failed_setups[machine] = failure, now + _WAITING_PER_FAILING * (now - start)
+            return failure
+        return None
+
     def _take_turn(self, play: _Play, reply: Reply) -> bool:
         """Returns whether the episode goes on."""
         episode, task = play.episode, play.episode.task
         episode.replies.append(reply)
+        if reply.failure is not None:
+            episode.failure = reply.failure
+            return False
         calls = [
             {**call, "id": call.get("id") or f"call_{len(episode.replies)}_{index}"}
             for index, call in enumerate(reply.message.get("tool_calls") or ())
@@ -144,10 +159,18 @@ class Environment:
                 lambda: judge(self._client, episode.task, play.prepared, play.workspace.snapshot, reply), episode
             )
 
-    def _retried(self, step: Callable[[], _Result], episode: Episode | None = None) -> _Result:
+    def _retried(
+        self,
+        step: Callable[[], _Result],
+        episode: Episode | None = None,
+        final: type[SandboxError] | tuple[()] = (),
+    ) -> _Result:
         for attempt in range(self._retries):
-            with contextlib.suppress(SandboxError):
+            try:
                 return step()
+            except SandboxError as error:
+                if self._client.is_interrupted or isinstance(error, final):
+                    raise
             if episode:
                 episode.retries += 1
             time.sleep(min(attempt, 5))  # a server may be restarting
@@ -158,8 +181,11 @@ class Environment:
         jobs = [self._threads.submit(work, item) for item in items]
         try:
             return [job.result() for job in jobs]
-        finally:
-            futures.wait([job for job in jobs if not job.cancel()])
+        except BaseException:
+            begun = [job for job in jobs if not job.cancel()]
+            with self._client.interrupted():
+                futures.wait(begun)
+            raise
 
     @contextlib.contextmanager
     def _timed(self, phase: str) -> Iterator[None]:

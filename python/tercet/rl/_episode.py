@@ -24,6 +24,8 @@ class Reply:
     token_ids: Sequence[int] | None = None
     logprobs: Sequence[float] | None = None
     """Of each token of the reply."""
+    failure: str | None = None
+    """Why the policy could give no turn, through no fault of its own. That masks the episode."""
 
     def __post_init__(self) -> None:
         if self.token_ids is not None and self.logprobs is not None and len(self.token_ids) != len(self.logprobs):
@@ -91,6 +93,17 @@ class Episode:
 class Policy(Protocol):
     def act(self, episodes: Sequence[Episode]) -> Sequence[Reply]:
         """The next turn of each episode, from its `messages` or its `token_ids`."""
+
+
+def no_reply(episode: Episode, why: str, *, is_masked: bool) -> Reply:
+    return Reply({"role": "assistant", "content": f"[{why}]"}, episode.token_ids, [], [], why if is_masked else None)
+
+
+def out_of_context(episode: Episode) -> Reply:
+    """Before its first turn the policy has done nothing to fill it."""
+    if episode.replies:
+        return no_reply(episode, "the model's context is full", is_masked=False)
+    return no_reply(episode, "the instruction and max_tokens exceed the model's context", is_masked=True)
 
 
 def tool_call(command: str) -> Message:

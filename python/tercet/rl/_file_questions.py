@@ -1,7 +1,7 @@
 """A generated family of shell tasks: questions about files whose lines are `word number`.
 
-The fine-tuning data names each question's kind in a comment, and follows it with a random valid command. So it teaches
-the form of a tool call and of an answer, and only reward can teach which command answers which question.
+The fine-tuning data repeats each question's word and kind in a comment, and follows it with a random valid command. So
+it teaches the form of a tool call and of an answer, and only reward can teach which command answers which question.
 """
 
 import dataclasses
@@ -26,6 +26,10 @@ class _Kind(NamedTuple):
     wordings: tuple[str, str]
     command: str
     output: Callable[[Lines, str], object]
+
+    @property
+    def takes_word(self) -> bool:
+        return "{word}" in self.command
 
 
 def _line(entry: tuple[str, int] | None) -> str:
@@ -137,11 +141,14 @@ def _write_tasks(folder: Path, sheets: Sequence[_Sheet], count: int, rng: random
 def _demonstrate(names: Sequence[str], rng: random.Random) -> list[Message]:
     sheet, saved = _Sheet.draw(rng.choice(names), rng), rng.random() < 0.1
     word = rng.choice(sheet.fair_words())
-    asked, done = rng.choices(list(_KINDS), k=2)
+    # Copying the word is the slowest part of the form to learn, so questions with one come twice as often.
+    (asked,) = rng.choices(list(_KINDS), [1 + kind.takes_word for kind in _KINDS.values()])
+    done = rng.choice(list(_KINDS))
+    comment = f"# {word} {asked}" if _KINDS[asked].takes_word else f"# {asked}"
     command, output = sheet.solve(done, word, saved=saved)
     return [
         {"role": "user", "content": sheet.ask(asked, word, rng, saved=saved)},
-        {"role": "assistant", "content": "", "tool_calls": [{"id": "call", **tool_call(f"# {asked}\n{command}")}]},
+        {"role": "assistant", "content": "", "tool_calls": [{"id": "call", **tool_call(f"{comment}\n{command}")}]},
         {"role": "tool", "tool_call_id": "call", "content": "" if saved else output},
         {"role": "assistant", "content": "Done" if saved else output},
     ]

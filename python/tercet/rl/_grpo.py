@@ -39,6 +39,7 @@ class Grpo:
 
     def __init__(self, model: LanguageModel, learning_rate: float, kl: float) -> None:
         self._model, self._kl = model.eval(), kl
+        self.has_learned = False
         self._reference = copy.deepcopy(model).requires_grad_(False) if kl else None
         self._optimizer = torch.optim.AdamW(model.parameters(), learning_rate, (0.9, 0.99), weight_decay=0, fused=True)
 
@@ -64,7 +65,10 @@ class Grpo:
         norm = torch.nn.utils.clip_grad_norm_(self._model.parameters(), 1.0)
         if not norm.isfinite():
             raise FloatingPointError("the gradient is not finite; try a lower --learning-rate")
-        self._optimizer.step()
+        # At the start the pull to the reference is only rounding, which Adam would scale up to full steps.
+        self.has_learned = self.has_learned or any(sample.advantage for sample in copies)
+        if self.has_learned:
+            self._optimizer.step()
         return dict(zip(("kl", "entropy", "logprob_gap"), means.tolist(), strict=True)) | {"gradient_norm": float(norm)}
 
     def _loss(

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from tercet.rl._episode import Episode, Message, Reply, since_last_reply, tool_call
+from tercet.rl._episode import Episode, Message, Reply, out_of_context, since_last_reply, tool_call
 
 PREFACE = """\
 You work in a Linux shell. To run a command, reply with one block like this, and wait for its output:
@@ -22,7 +22,8 @@ ls
 When you are done, reply with your answer alone, without a block.
 
 """
-_BLOCK = re.compile(r"```(?:bash|sh|shell)[ \t]*\r?\n(.*?)```", re.DOTALL)
+_OPENING = re.compile(r"(`{3,})(?:bash|sh|shell)[ \t]*\r?\n", re.IGNORECASE)
+_HERE_DOCUMENT = re.compile(r"""(?<!<)<<-?[ \t]*['"\\]?(\w+)""")
 _MARK = "\ue000"  # stands for a text while the template is rendered
 
 
@@ -48,8 +49,7 @@ class HuggingFacePolicy:
     def act(self, episodes: Sequence[Episode]) -> list[Reply]:
         prompts = [self._prompt(episode) for episode in episodes]
         context = getattr(self.model.config, "max_position_embeddings", None) or float("inf")
-        full = {"role": "assistant", "content": "[the model's context is full]"}
-        replies = [Reply(full, episode.token_ids or [], [], []) for episode in episodes]
+        replies = [out_of_context(episode) for episode in episodes]
         rows = [row for row, prompt in enumerate(prompts) if len(prompt) + self._max_tokens <= context]
         for start in range(0, len(rows), self._batch):
             batch = rows[start : start + self._batch]
@@ -106,8 +106,30 @@ class HuggingFacePolicy:
 
 
 def _message(text: str) -> Message:
-    calls = {"tool_calls": [tool_call(block[1].strip())]} if (block := _BLOCK.search(text)) else {}
-    return {"role": "assistant", "content": text} | calls
+    thoughts, end, said = text.rpartition("</think>")  # a template may have opened them
+    if not end and text.lstrip().startswith("<think>"):
+        thoughts, said = text, ""
+    message: Message = {"role": "assistant", "content": said}
+    if thoughts := thoughts.strip().removeprefix("<think>").strip():
+        message["reasoning_content"] = thoughts
+    if (command := _first_block(said)) is not None:
+        message["tool_calls"] = [tool_call(command.strip())]
+    return message
+
+
+def _first_block(text: str) -> str | None:
+    """A fence inside a here-document does not end it."""
+    if not (opening := _OPENING.search(text)):
+        return None
+    fence, lines, position = opening[1], text[opening.end() :].splitlines(keepends=True), 0
+    while position < len(lines):
+        line = lines[position]
+        if line.lstrip().startswith(fence) or line.rstrip().endswith(fence):
+            return "".join(lines[:position]) + ("" if line.lstrip().startswith(fence) else line.rstrip()[: -len(fence)])
+        position += 1
+        for word in _HERE_DOCUMENT.findall(line):
+            position = next((at + 1 for at in range(position, len(lines)) if lines[at].strip() == word), position)
+    return None
 
 
 class _Recorder:

@@ -11,6 +11,7 @@ from tercet.rl._task import File, Task
 
 MAX_COPIED_FILES = 10_000
 MAX_COPIED_BYTES = 2**28
+NOT_RUN = "[the check ended with status 126 or 127: a command is missing, or cannot be run]"
 _MAX_REPLY_BYTES = 100_000  # it travels in a variable
 
 
@@ -35,7 +36,11 @@ def judge(client: Client, task: Task, prepared: str, final: str, reply: str) -> 
                 for path in paths:
                     client.remove(sandbox, path)
                 client.upload(sandbox, "/", work, task.machine.user)
-            return _check(client, sandbox, task, task.check, reply)
+            reward, reason = _check(client, sandbox, task, task.check, reply)
+            if work is not None and not reward:
+                copied = {file.path for file in work}
+                reason += "".join(f"\n[the episode left no {path}]" for path in paths if path not in copied)
+            return Verdict(reward, reason)
     except RefusedError as error:
         if final == prepared:
             raise
@@ -55,10 +60,11 @@ def _check(client: Client, sandbox: Sandbox, task: Task, check: str, reply: str)
     machine = task.machine
     # A name that the policy cannot have prepared, in memory, since it may have filled the disk.
     folder = f"/run/judge-{uuid.uuid4().hex}"
-    client.upload(sandbox, folder, [File("reward", b""), File("tests", None)], machine.user)
-    client.upload(sandbox, f"{folder}/tests", task.tests, machine.user)
+    # Each kind of request costs an emulated guest tens of milliseconds, so there are few.
+    tests = [file._replace(path=f"tests/{file.path}") for file in task.tests]
+    client.upload(sandbox, folder, [File("reward", b""), *tests], machine.user)
     variables = {
-        "TERCET_TESTS": f"{folder}/tests",
+        "TERCET_TESTS": f"{folder}/tests" if tests else folder,
         "TERCET_REWARD": f"{folder}/reward",
         "TERCET_ANSWER": task.answer or "",
         "TERCET_REPLY": reply.strip()
@@ -66,7 +72,7 @@ def _check(client: Client, sandbox: Sandbox, task: Task, check: str, reply: str)
         .encode(errors="replace")[:_MAX_REPLY_BYTES]
         .decode(errors="ignore"),
     }
-    output, status = client.run(
+    output, status, _ = client.run(
         sandbox,
         [machine.shell, "-ec", check],
         user=machine.user,
@@ -75,7 +81,8 @@ def _check(client: Client, sandbox: Sandbox, task: Task, check: str, reply: str)
         variables=variables,
     )
     if status != 0:
-        return Verdict(0.0, output if status else f"{output}\n[the check ran out of time]")
+        ending = {None: "\n[the check ran out of time]", 126: f"\n{NOT_RUN}", 127: f"\n{NOT_RUN}"}
+        return Verdict(0.0, output + ending.get(status, ""))
     written = client.download(sandbox, variables["TERCET_REWARD"], 100).decode(errors="replace").strip()
     with contextlib.suppress(ValueError):
         if 0 <= (reward := float(written or 1)) <= 1:
@@ -90,7 +97,8 @@ def _collect(client: Client, sandbox: Sandbox, paths: Sequence[str]) -> list[Fil
     waiting = [(path, entry) for path in paths if (entry := client.describe(sandbox, path))]
     while waiting:
         path, entry = waiting.pop()
-        if "symlinkTarget" in entry:
+        # A name that is not UTF-8 is listed with U+FFFD, and cannot be asked for.
+        if "symlinkTarget" in entry or ("\ufffd" in path and not client.describe(sandbox, path)):
             continue
         if entry["type"] == "FILE_TYPE_FILE":
             data = client.download(sandbox, path, room + 1)

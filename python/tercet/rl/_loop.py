@@ -65,19 +65,21 @@ def run(out: Path, plan: Plan, device: torch.device, documents: list[str] | None
 
     print("\n== 3. RL in microVMs. Their first use on a machine builds an image, which takes a minute", flush=True)
     summary: dict[str, Any] = {"heldout_success_before": None, "heldout_success_after": None, "rl_skipped": None}
+    summary |= {name: pretrained.summary[name] for name in _FROM_PRETRAINING} | {"seconds": seconds}
     tasks, heldout = load_tasks(out / "tasks" / "train"), load_tasks(out / "tasks" / "heldout")
     try:
-        summary |= _training.train(out / "finetune", tasks, heldout, out, plan.rl, device)
+        _training.train(out / "finetune", tasks, heldout, out, plan.rl, device, summary)
     except (SandboxError, FileNotFoundError) as error:
-        if (out / "model.safetensors").exists():  # they did run, and broke
+        if summary.get("rl_steps"):  # they did run, and broke
             raise
         summary["rl_skipped"] = str(error)
         print(f"tercet: RL is skipped, since sandboxes cannot run here: {error}", file=sys.stderr)
         finetuned.tokenizer.save(out, chat=True)
         save(finetuned.model, out)
-    summary |= {name: pretrained.summary[name] for name in _FROM_PRETRAINING}
-    summary |= {"seconds": seconds | summary.get("seconds", {}), "total_seconds": time.perf_counter() - start}
-    _report.write(out, summary, device)
+    finally:
+        summary["total_seconds"] = time.perf_counter() - start
+        if summary["rl_skipped"] or "rl_steps" in summary:
+            _report.write(out, summary, device)
     return summary
 
 

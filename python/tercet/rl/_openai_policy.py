@@ -1,5 +1,6 @@
 """A model behind OpenAI's chat completions API as a policy."""
 
+import json
 import os
 import time
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from typing import Any
 
 import httpx
 
-from tercet.rl._episode import TOOL, Episode, Reply
+from tercet.rl._episode import TOOL, Episode, Message, Reply, no_reply, out_of_context
 
 _TOOLS = [
     {
@@ -22,7 +23,8 @@ _TOOLS = [
 ]
 _WAITS_S = (0.2, 2, 10, 30)
 _PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
-_CONTEXT_IS_FULL = ("context_length_exceeded", "exceed_context_size", "maximum context length")
+_ABOUT_THE_REQUEST = {400, 413, 422}
+_CONTEXT_IS_FULL = ("context_length_exceeded", "exceed_context_size", "context length", "maximum model length")
 
 
 class OpenAIPolicy:
@@ -33,6 +35,7 @@ class OpenAIPolicy:
         if not base_url.startswith(("http://", "https://")):
             raise ValueError(f"base_url must look like http://localhost:8000/v1, not {base_url!r}")
         self._url = f"{base_url.rstrip('/')}/chat/completions"
+        self._failed = f"the model server at {self._url} failed: "
         key = api_key or os.environ.get("OPENAI_API_KEY")
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._request = {"model": model, "tools": _TOOLS, **parameters}
@@ -40,31 +43,44 @@ class OpenAIPolicy:
 
     def act(self, episodes: Sequence[Episode]) -> list[Reply]:
         with httpx.Client(headers=self._headers, timeout=600) as http, ThreadPoolExecutor(self._parallel) as threads:
-            return list(threads.map(lambda episode: self._ask(http, episode), episodes))
+            replies = list(threads.map(lambda episode: self._ask(http, episode), episodes))
+        refusals = [reply.failure for reply in replies if reply.failure and reply.failure.startswith(self._failed)]
+        if refusals and len(refusals) == len(episodes) and not episodes[0].replies:  # so a parameter is wrong
+            raise OSError(refusals[0])
+        return replies
 
     def _ask(self, http: httpx.Client, episode: Episode) -> Reply:
+        """A failure of this request alone masks its episode."""
+        request = self._request | {"messages": [*map(_sendable, episode.messages)]}
         for wait in (*_WAITS_S, None):
             try:
-                response = http.post(self._url, json=self._request | {"messages": episode.messages})
+                response = http.post(self._url, json=request)
             except httpx.HTTPError as error:
                 problem = str(error) or type(error).__name__
             else:
                 if response.is_success:
-                    return self._read(response)
+                    return self._read(response) or no_reply(episode, "the model server gave up", is_masked=True)
                 if any(sign in response.text for sign in _CONTEXT_IS_FULL):
-                    full = {"role": "assistant", "content": "[the model's context is full]"}
-                    return Reply(full, episode.token_ids, [], [])
+                    return out_of_context(episode)
                 problem = f"{response.status_code} {response.text[:500]}"
+                if response.status_code in _ABOUT_THE_REQUEST:
+                    return no_reply(episode, self._failed + problem, is_masked=True)
                 if response.status_code not in _PASSING_STATUSES:
                     break
             time.sleep(wait or 0)
-        raise OSError(f"the model server at {self._url} failed: {problem}")
+        raise OSError(self._failed + problem)
 
-    def _read(self, response: httpx.Response) -> Reply:
+    def _read(self, response: httpx.Response) -> Reply | None:
+        """None if the server stopped before the model had finished."""
         try:
-            answer = response.json()
+            # Half a surrogate pair could not be sent back.
+            answer = json.loads(json.dumps(response.json(), ensure_ascii=False).encode(errors="replace"))
             choice = answer["choices"][0]
+            if choice.get("finish_reason") in ("abort", "error"):
+                return None
             message = {name: value for name, value in choice["message"].items() if value is not None and value != []}
+            if not isinstance(content := message.get("content", ""), str):
+                message["content"] = "".join(part["text"] for part in content if part["type"] == "text")
             scored = (choice.get("logprobs") or {}).get("content") or None
             logprobs = scored and [entry["logprob"] for entry in scored]
             # vLLM gives ids under `return_token_ids`, and llama.cpp beside each log-probability.
@@ -76,3 +92,18 @@ class OpenAIPolicy:
             return Reply({"content": ""} | message, answer.get("prompt_token_ids"), ids, logprobs)
         except (ValueError, LookupError, TypeError, AttributeError):
             raise OSError(f"{self._url} did not answer with a chat completion: {response.text[:200]}") from None
+
+
+def _sendable(message: Message) -> Message:
+    """Servers parse earlier calls for their templates, and refuse arguments that were cut off."""
+
+    def whole(call: Message) -> Message:
+        function = call.get("function")
+        if isinstance(function, dict) and isinstance(arguments := function.get("arguments"), str):
+            try:
+                json.loads(arguments)
+            except (ValueError, RecursionError):
+                return call | {"function": function | {"arguments": "{}"}}
+        return call
+
+    return message | {"tool_calls": [*map(whole, message["tool_calls"])]} if "tool_calls" in message else message

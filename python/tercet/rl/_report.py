@@ -5,12 +5,14 @@ import contextlib
 import html
 import io
 import json
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -76,11 +78,19 @@ def _steps(path: Path) -> list[dict[str, Any]]:
 def _headline(summary: Mapping[str, Any]) -> str:
     if summary.get("rl_skipped"):
         return f"RL was skipped, since sandboxes cannot run here: {summary['rl_skipped']}"
+    if summary.get("stopped"):
+        before = summary["heldout_success_before"]
+        measured = "" if before is None else f" Held-out success was {before:.2f} before RL."
+        return f"The run stopped after {summary['rl_steps']:,} steps: {summary['stopped']}.{measured}"
     if summary["heldout_success_after"] is None:
         return "No held-out tasks were given."
     control = " This is a control: rewards were shuffled within each group." * summary["options"]["shuffle_rewards"]
     before, after = summary["heldout_success_before"], summary["heldout_success_after"]
-    return f"Held-out success was {before:.2f} before RL, and {after:.2f} after.{control}"
+    masked = summary.get("heldout_masked", {})
+    without = (
+        " That leaves out {before:,} and {after:,} masked episodes.".format(**masked) if any(masked.values()) else ""
+    )
+    return f"Held-out success was {before:.2f} before RL, and {after:.2f} after.{without}{control}"
 
 
 def _facts(summary: Mapping[str, Any]) -> Iterator[str]:
@@ -90,8 +100,9 @@ def _facts(summary: Mapping[str, Any]) -> Iterator[str]:
         )
     if "episodes" in summary:
         yield (
-            "{episodes:,} episodes ran {commands:,} commands in microVMs. {full_cycle_episodes:,} of them were forked, "
-            "snapshotted, paused and judged in a fork. {masked_episodes:,} were masked, and {retries:,} steps retried."
+            "{episodes:,} episodes ran {commands:,} commands in microVMs. {full_cycle_episodes:,} episodes were "
+            "forked, snapshotted, paused and judged in a fork; {masked_episodes:,} were masked. "
+            "{retries:,} commands or checks were retried."
         ).format(**summary)
     yield f"{summary['total_seconds'] / 60:.1f} minutes on {summary['device']}."
 
@@ -99,12 +110,11 @@ def _facts(summary: Mapping[str, Any]) -> Iterator[str]:
 def _charts(summary: Mapping[str, Any], curves: Mapping[str, Sequence[Mapping[str, Any]]]) -> Iterator[str]:
     if summary["heldout_success_after"] is not None:
         overall = {when: summary[f"heldout_success_{when}"] for when in ("before", "after")}
-        rows = {"all": overall, **summary["heldout_by_kind"]}
-        rows = {kind: row for kind, row in list(rows.items())[:20] if None not in row.values()}
+        rows = [("all tasks", overall), *summary["heldout_by_kind"].items()][:20]
+        rows = [(kind, row) for kind, row in rows if None not in row.values()]
         axes = _axes("mean reward", "")
-        _paired_bars(
-            axes, [kind[:30] for kind in rows], {when: [row[when] for row in rows.values()] for when in overall}
-        )
+        axes.set(xlim=(0, 1.08), xticks=np.linspace(0, 1, 6))
+        _paired_bars(axes, [kind[:30] for kind, _ in rows], {when: [row[when] for _, row in rows] for when in overall})
         yield _section("Held-out success", f"{summary['heldout_episodes']:,} episodes, sampled at temperature 1.", axes)
     for name, title, field, label in (
         ("rl", "Reward in training", "reward", "mean reward"),
@@ -117,6 +127,8 @@ def _charts(summary: Mapping[str, Any], curves: Mapping[str, Sequence[Mapping[st
             window = np.ones(min(10, len(points))) / min(10, len(points))
             axes.plot(steps, values, color=_BEFORE, linewidth=0.8)
             axes.plot(np.convolve(steps, window, "valid"), np.convolve(values, window, "valid"), color=_AFTER)
+            if name == "rl":
+                axes.set_ylim(-0.02, 1.02)
             yield _section(title, "Each step, and the mean of ten.", axes)
     if (load := summary.get("expert_load", {})).get("after"):
         axes = _axes("experts of each sparse layer", "tokens, over an even share")
@@ -160,7 +172,10 @@ def _legend(axes: Axes) -> None:
 def _section(title: str, note: str, axes: Axes) -> str:
     image = io.BytesIO()
     assert isinstance(axes.figure, Figure)
-    axes.figure.savefig(image, format="svg")
+    # Labels stay text, so the browser finds a font for any script.
+    with rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        axes.figure.savefig(image, format="svg")
     source = f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"
     return f'<section><h2>{title}</h2><p class="note">{note}</p><img alt="{title}" src="{source}"></section>'
 
@@ -168,6 +183,8 @@ def _section(title: str, note: str, axes: Axes) -> str:
 def _transcript(when: str, episode: Mapping[str, Any]) -> str:
     outcome = f"masked: {episode['failure']}" if episode["reward"] is None else f"reward {episode['reward']:g}"
     text = "\n".join(line.replace("\n", "\n" + " " * 8) for message in episode["messages"] for line in _lines(message))
+    if verdict := episode.get("verdict", "").strip():
+        text += "\ncheck:  " + verdict.replace("\n", "\n" + " " * 8)
     return f'<div><p class="note">{when}, {html.escape(outcome)}</p><pre>{html.escape(text)}</pre></div>'
 
 

@@ -58,5 +58,11 @@ def server(*, outbound: bool) -> Iterator[Address]:
         announced = json.loads(text or "{}")
         if "E2B_API_URL" not in announced:
             log.seek(0)
-            raise SandboxError(f"the sandbox server did not start: {announced.get('error') or log.read()[-2000:]}")
+            raise SandboxError(f"the sandbox server did not start: {announced.get('error') or _error_in(log.read())}")
         yield Address(announced["E2B_API_URL"], announced["E2B_SANDBOX_URL"], announced["E2B_API_KEY"])
+
+
+def _error_in(log: str) -> str:
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        return str(json.loads(log.strip().splitlines()[-1])["error"])
+    return log[-2000:].strip()

@@ -2,8 +2,10 @@
 
 import codecs
 import contextlib
+import difflib
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,6 +23,7 @@ MAX_FILES = 100_000
 MAX_BYTES = 2**28
 
 _SETTINGS, _CASES = "task.toml", "cases.jsonl"
+_IGNORED_IN_CASES = ("id", "source", "metadata")
 _PARTS = (_SETTINGS, _CASES, "instruction.md", "setup.sh", "check.sh", "solution.sh", "files", "tests")
 
 
@@ -48,13 +51,31 @@ def _task_folders(folder: Path, seen: set[Path]) -> Iterator[tuple[Path, dict[st
         if name in _PARTS and parts.setdefault(name, entry) != entry:
             raise ValueError(f"{folder} holds both {parts[name].name} and {entry.name}")
     if _SETTINGS in parts:
+        for entry in entries:
+            if hint := _hint(entry, parts):
+                print(f"tercet: {entry} is not read: {hint}", file=sys.stderr)
         yield folder, parts
     elif stray := parts.keys() & {"check.sh", _CASES}:
         raise ValueError(f"{folder} has a {min(stray)} but no {_SETTINGS}")
     else:
+        if "instruction.md" in parts or any(entry.name.lower().startswith(_SETTINGS) for entry in entries):
+            print(f"tercet: {folder} is not read as a task: it has no {_SETTINGS}", file=sys.stderr)
         for entry in entries:
             if entry.is_dir() and not entry.name.startswith("."):
                 yield from _task_folders(entry, seen)
+
+
+def _hint(entry: Path, parts: dict[str, Path]) -> str | None:
+    """For what is no part of a task, but seems meant as one."""
+    name = entry.name.lower()
+    if name in parts:
+        return None
+    if name == "dockerfile":
+        return f"build it, and name the result as `image` in {_SETTINGS}"
+    if (entry / _SETTINGS).exists():
+        return "a task cannot hold another"
+    close = difflib.get_close_matches(name, [part for part in _PARTS if part not in parts], n=1, cutoff=0.75)
+    return f"did you mean {close[0]}?" if close else None
 
 
 def _read(folder: Path, parts: dict[str, Path], root: Path) -> Iterator[Task]:
@@ -65,7 +86,9 @@ def _read(folder: Path, parts: dict[str, Path], root: Path) -> Iterator[Task]:
     del settings["version"]
     machine = {name: settings.pop(name) for name in fields.MACHINE if name in settings}
     settings |= {
-        "machine": Machine(**machine, files=_files(parts.get("files")), setup=_script(parts.get("setup.sh"))),
+        "machine": Machine(
+            **machine, files=_files(parts.get("files")), setup=_script(parts.get("setup.sh"), may_be_empty=True)
+        ),
         "tests": _files(parts.get("tests")),
         "check": _script(parts.get("check.sh")),
         "solution": _script(parts.get("solution.sh")),
@@ -98,7 +121,8 @@ def _case(line: str) -> dict[str, Any]:
         raise ValueError(f"each line must be one JSON object ({error.msg}, column {error.colno})") from None
     if not isinstance(case, dict):
         raise ValueError("each line must be one JSON object")
-    return fields.read_fields(case, fields.CASE)
+    own = {name: value for name, value in case.items() if fields.plain_name(name) not in _IGNORED_IN_CASES}
+    return fields.read_fields(own, fields.CASE)
 
 
 def _task(name: str, settings: dict[str, Any]) -> Task:
@@ -139,11 +163,15 @@ def _text_of(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _script(path: Path | None) -> str | None:
+def _script(path: Path | None, *, may_be_empty: bool = False) -> str | None:
     if path is None:
         return None
     with _reading(path):
         text = _text_of(path)
+        if may_be_empty and not text.strip():
+            return None
+        if text.startswith("#!") and not re.search(r"sh\b", first_line := text.partition("\n")[0]):
+            raise ValueError(f"the task's shell runs it, whatever {first_line[:80]} says; have it call the program")
         try:
             return fields.script(text)
         except ValueError as error:

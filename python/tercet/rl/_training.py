@@ -24,9 +24,10 @@ from tercet.rl._grpo import Grpo, advantages
 from tercet.rl._ray_rollouts import import_ray, ray_rollouts
 from tercet.rl._rollouts import LocalRollouts, Rollouts
 from tercet.rl._server import server
-from tercet.rl._task import Task
+from tercet.rl._task import Machine, Task
 from tercet.rl._tercet_policy import TercetPolicy
 from tercet.train.run_folder import METRICS
+from tercet.train.tokenizer import is_for_chat
 
 EPISODES = "episodes.jsonl"
 VERSION = 1
@@ -34,6 +35,8 @@ VERSION = 1
 _SAVE_INTERVAL_S = 60
 _EVALUATED_AT_ONCE = 256
 _MOST_EMPTY_STEPS = 3
+_STEPS_WITHOUT_SIGNAL = 5
+_MOST_NOTES = 20
 _SAMPLES = 8
 
 
@@ -55,19 +58,42 @@ class Options:
 
 
 def train(
-    base: Path, tasks: Sequence[Task], heldout: Sequence[Task], out: Path, options: Options, device: torch.device
-) -> dict[str, Any]:
-    """Writes the model, metrics and episodes to `out`, and returns the summary."""
+    base: Path,
+    tasks: Sequence[Task],
+    heldout: Sequence[Task],
+    out: Path,
+    options: Options,
+    device: torch.device,
+    summary: dict[str, Any],
+) -> None:
+    """Writes the model, metrics and episodes to `out`, and adds to `summary` what it measured, even if it stops."""
     policy = TercetPolicy(base, max_tokens=options.max_tokens, device=device)
+    if not is_for_chat(base):
+        _note(f"the model in {base} is not fine-tuned, so it may never call the tool; see tercet finetune")
+    trained_on = {(task.instruction, task.machine) for task in tasks}
+    if seen := sum((task.instruction, task.machine) in trained_on for task in heldout):
+        _note(f"{seen:,} of the {len(heldout):,} held-out tasks are also trained on")
     start = time.perf_counter()
     with _rollouts(policy, base, [*tasks, *heldout], options) as rollouts:
         out.mkdir(parents=True, exist_ok=True)
         with (out / METRICS).open("w", buffering=1) as metrics, (out / EPISODES).open("w") as episodes:
             run = _Run(policy, rollouts, options, out, episodes)
             run.seconds["prepare"] += time.perf_counter() - start
-            before = run.evaluate(heldout, "before")
-            run.improve(tasks, metrics)
-            after = run.evaluate(heldout, "after")
+            before, after, stopped = run.evaluate(heldout, "before"), [], None
+            try:
+                run.improve(tasks, metrics)
+                after = run.evaluate(heldout, "after")
+            except BaseException as error:
+                stopped = str(error) if isinstance(error, Exception) else "it was interrupted"
+                raise
+            finally:
+                summary |= _summarize(heldout, before, after, options) | run.counts
+                summary |= {"stopped": stopped, "seconds": summary.get("seconds", {}) | run.seconds}
+
+
+def _summarize(
+    heldout: Sequence[Task], before: Sequence[Episode], after: Sequence[Episode], options: Options
+) -> dict[str, Any]:
     return {
         "heldout_success_before": _success(before),
         "heldout_success_after": _success(after),
@@ -75,10 +101,12 @@ def train(
             kind: {"before": _success(before, kind), "after": _success(after, kind)}
             for kind in dict.fromkeys(task.kind for task in heldout if task.kind)
         },
-        "heldout_episodes": len(after),
-        **run.counts,
+        "heldout_episodes": len(before),
+        "heldout_masked": {
+            when: sum(episode.reward is None for episode in episodes)
+            for when, episodes in (("before", before), ("after", after))
+        },
         "options": dataclasses.asdict(options),
-        "seconds": dict(run.seconds),
         "samples": [
             {"before": _record(before[index]), "after": _record(after[index])}
             for index in range(0, len(after), options.heldout_samples)[:_SAMPLES]
@@ -104,7 +132,10 @@ class _Run:
         self._policy, self._rollouts, self._options, self._out, self._log = policy, rollouts, options, out, log
         self._told: set[str] = set()
         self.seconds = collections.defaultdict[str, float](float)
-        self.counts = dict.fromkeys(("episodes", "full_cycle_episodes", "masked_episodes", "commands", "retries"), 0)
+        self._met: set[Machine] = set()
+        self.counts = dict.fromkeys(
+            ("rl_steps", "episodes", "full_cycle_episodes", "masked_episodes", "commands", "retries"), 0
+        )
 
     def evaluate(self, tasks: Sequence[Task], when: str) -> list[Episode]:
         if not tasks:
@@ -117,10 +148,19 @@ class _Run:
             episodes += itertools.chain(*groups)
         if (success := _success(episodes)) is None:
             raise SandboxError(f"every held-out episode was masked: {episodes[0].failure}")
-        print(f"Held-out success {when} RL: {success:.3f}", flush=True)
+        masked = sum(episode.reward is None for episode in episodes)
+        without = f", without {masked:,} masked episodes" * (masked > 0)
+        print(f"Held-out success {when} RL: {success:.3f}{without}", flush=True)
         return episodes
 
     def improve(self, tasks: Sequence[Task], metrics: IO[str]) -> None:
+        try:
+            self._take_steps(tasks, metrics)
+        finally:
+            if self.counts["rl_steps"]:
+                self._save()
+
+    def _take_steps(self, tasks: Sequence[Task], metrics: IO[str]) -> None:
         options = self._options
         grpo = Grpo(self._policy.model, options.learning_rate, options.kl)
         order, shuffler = _epochs(tasks, random.Random(options.seed)), random.Random(options.seed)
@@ -140,11 +180,14 @@ class _Run:
                 for group_scores in scores if options.shuffle_rewards else ():
                     shuffler.shuffle(group_scores)
                 update = grpo.step(list(itertools.chain(*learned)), list(itertools.chain(*scores)))
+                self.counts["rl_steps"] = step
                 self.seconds["update"] += time.perf_counter() - start
+                if step == min(_STEPS_WITHOUT_SIGNAL, options.steps) and not grpo.has_learned:
+                    _note(f"in no group so far did rewards differ, so nothing is learned; see {self._out / EPISODES}")
 
                 reward = statistics.fmean(scored) if scored else None
                 line = {"step": step, "reward": reward, "masked": len(episodes) - len(scored), **update}
-                print(json.dumps(line), file=metrics)
+                print(json.dumps(line | {"groups_with_spread": sum(map(any, scores))}), file=metrics)
                 if time.monotonic() > save_due:
                     self._save()
                     save_due = time.monotonic() + _SAVE_INTERVAL_S
@@ -153,7 +196,6 @@ class _Run:
                 steps.set_postfix_str(status, refresh=False)
                 if steps.disable and (step == options.steps or step % max(1, options.steps // 20) == 0):
                     print(f"step {step}/{options.steps}: {status}", flush=True)
-        self._save()
 
     def _save(self) -> None:
         self._policy._tokenizer.save(self._out, chat=True)
@@ -161,6 +203,10 @@ class _Run:
 
     def _play(self, tasks: Sequence[Task], group: int, purpose: str, step: int | str) -> list[list[Episode]]:
         seed = random.Random(f"{self._options.seed} {purpose}").getrandbits(40)
+        for task in tasks:
+            if task.machine.setup and task.machine not in self._met and len(self._met) < _MOST_NOTES:
+                self._met.add(task.machine)
+                tqdm.write(f"Preparing {task.name}")
         groups, seconds = self._rollouts.play(tasks, group, seed)
         for phase, spent in seconds.items():
             self.seconds[phase] += spent
@@ -172,11 +218,15 @@ class _Run:
             self.counts["retries"] += episode.retries
             if episode.snapshots and episode.task.check and episode.failure is None:
                 self.counts["full_cycle_episodes"] += 1
-            if episode.failure and episode.failure not in self._told and len(self._told) < 20:
+            if episode.failure and episode.failure not in self._told and len(self._told) < _MOST_NOTES:
                 self._told.add(episode.failure)
-                tqdm.write(f"tercet: masked an episode of {episode.task.name}: {episode.failure}", sys.stderr)
+                _note(f"masked an episode of {episode.task.name}: {episode.failure}")
         self._log.flush()
         return groups
+
+
+def _note(text: str) -> None:
+    tqdm.write(f"tercet: {text}", sys.stderr)
 
 
 def _epochs(tasks: Sequence[Task], rng: random.Random) -> Iterator[Task]:

@@ -1,5 +1,6 @@
 """Where an episode's commands run: in a fork of its own, or in one that read-only episodes share."""
 
+import contextlib
 import itertools
 import threading
 import time
@@ -9,15 +10,22 @@ from tercet.rl._client import Client, Outcome, RefusedError, Sandbox, SandboxErr
 from tercet.rl._task import Machine, Task
 
 _SHARED_LIFETIME_S = 3600
+_KILLING_S = 60
 _READERS = range(20_000, 60_000)  # user ids
-# /run stays writable for the guest's agent.
+# /run stays writable for the guest's agent. System V's objects and message queues would outlive their commands.
 _SEAL = """
 chmod -R o-w /run
+for limit in kernel/shmmni kernel/msgmni fs/mqueue/queues_max; do echo 0 >/proc/sys/$limit; done
+echo 0 0 0 0 >/proc/sys/kernel/sem
 while read -r _ place kind _; do
   case $kind in overlay | ext4 | tmpfs | mqueue) [ "$place" = /run ] || mount -o remount,bind,ro "$place" ;; esac
 done </proc/mounts
 """
 _LEAVE_NO_PROCESS = "trap 'kill -9 -1 2>/dev/null' EXIT; "
+
+
+class SetupError(SandboxError):
+    """A healthy sandbox ran the set-up, and it failed."""
 
 
 def prepare(client: Client, machine: Machine) -> str:
@@ -31,7 +39,7 @@ def prepare(client: Client, machine: Machine) -> str:
         if machine.read_only:
             steps.append(("making the files read-only", _SEAL, "0:0"))
         for name, script, user in steps:
-            output, status = client.run(
+            output, status, _ = client.run(
                 sandbox,
                 [machine.shell, "-ec", script],
                 user=user,
@@ -40,8 +48,8 @@ def prepare(client: Client, machine: Machine) -> str:
             )
             if status != 0:
                 how = "ran out of time" if status is None else f"ended with status {status}"
-                raise SandboxError(f"{name} {how}: {output.strip()}")
-        return _snapshot(client, sandbox, pause=False)
+                raise SetupError(f"{name} {how}: {output.strip()}")
+        return _pause_and_snapshot(client, sandbox)
     finally:
         client.discard(sandbox)
 
@@ -73,7 +81,11 @@ class OwnFork:
             else:
                 client.resume(sandbox, task.command_timeout)
             outcome = _run(client, sandbox, task, command, task.machine.user)
-            snapshot = _snapshot(client, sandbox, pause=True)
+            if outcome.status is None and outcome.pid:  # the timeout has ended only the shell
+                with contextlib.suppress(RefusedError):
+                    end_group = [task.machine.shell, "-c", f"kill -9 -{outcome.pid}"]
+                    client.run(sandbox, end_group, user="0:0", folder="/", timeout=_KILLING_S)
+            snapshot = _pause_and_snapshot(client, sandbox)
         except BaseException:
             client.discard(sandbox)
             raise
@@ -156,11 +168,11 @@ def _run(client: Client, sandbox: Sandbox, task: Task, command: str, user: str |
         return Outcome(str(error), 126)
 
 
-def _snapshot(client: Client, sandbox: Sandbox, *, pause: bool) -> str:
+def _pause_and_snapshot(client: Client, sandbox: Sandbox) -> str:
+    """In this order the guest is saved once: a paused sandbox's snapshot only names what the pause stored."""
+    client.pause(sandbox)
     snapshot = client.snapshot(sandbox)
     try:
-        if pause:
-            client.pause(sandbox)
         client.require_no_crash(sandbox)
     except BaseException:
         client.discard(snapshot)

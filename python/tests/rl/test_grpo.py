@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import html
 import json
@@ -92,11 +93,41 @@ def test_a_run_whose_sandboxes_all_fail_stops_and_has_learned_nothing(policy, tm
     torch.testing.assert_close(policy.model.state_dict(), before, atol=0, rtol=0)
 
 
+def test_nothing_is_learned_before_rewards_differ(policy):
+    episodes, before = [begin("x"), begin("y")], copy.deepcopy(policy.model.state_dict())
+    take_turn(policy, episodes)
+    _grpo.Grpo(policy.model, 0.01, kl=0.1).step(episodes, [0.0, 0.0])
+    torch.testing.assert_close(policy.model.state_dict(), before, atol=0, rtol=0)
+
+
+def test_an_interrupted_run_keeps_its_last_step_and_what_it_measured(policy, tmp_path, monkeypatch, capsys):
+    class Interrupted(EvenTokens):
+        def play(self, *arguments):
+            if len(seen) == 4:  # an evaluation and three steps
+                raise KeyboardInterrupt
+            seen.append(super().play(*arguments))
+            seen[-1].groups[0][0].reward = None
+            return seen[-1]
+
+    seen, summary, tasks = [], {}, [begin("x").task]
+    monkeypatch.setattr(_training, "TercetPolicy", lambda *_, **__: policy)
+    monkeypatch.setattr(_training, "_rollouts", lambda *_: contextlib.nullcontext(Interrupted(policy)))
+    options = _training.Options(batch_size=1, group=32, heldout_samples=4)
+    with pytest.raises(KeyboardInterrupt):
+        _training.train(tmp_path, tasks, tasks, tmp_path / "out", options, torch.device("cpu"), summary)
+    assert TercetPolicy(tmp_path / "out").model.head.weight.equal(policy.model.head.weight)
+    assert (summary["rl_steps"], summary["heldout_masked"]["before"]) == (3, 1)
+    assert "stopped after 3 steps: it was interrupted. Held-out success was" in _report._headline(summary)
+    notes = capsys.readouterr().err
+    assert "is not fine-tuned" in notes
+    assert "1 of the 1 held-out tasks are also trained on" in notes
+
+
 def test_the_report_keeps_a_transcript_as_text(monkeypatch):
     monkeypatch.setattr(_report, "_charts", lambda *_: [])
     markup = "</pre><script>alert(1)</script>"
     messages = [{"role": "user", "content": markup}, Reply.command(markup).message, {"role": "tool", "content": markup}]
-    episode = {"reward": None, "failure": markup, "messages": messages}
+    episode = {"reward": None, "failure": markup, "verdict": markup, "messages": messages}
     summary = {
         "rl_skipped": markup,
         "total_seconds": 1,
@@ -105,7 +136,7 @@ def test_the_report_keeps_a_transcript_as_text(monkeypatch):
     }
     page = _report.page(summary, {})
     assert "<script" not in page
-    assert page.count(html.escape(markup)) == 9
+    assert page.count(html.escape(markup)) == 11
 
 
 def test_without_sandboxes_the_loop_says_why_and_finishes_the_rest(tmp_path, monkeypatch, capsys):

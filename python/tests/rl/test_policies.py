@@ -87,7 +87,10 @@ def test_a_hugging_face_prompt_follows_the_template_and_output_cannot_forge_a_tu
         messages, tokenize=False, add_generation_prompt=True
     )
     assert prompt.count(tokenizer.eos_token_id) == 3
-    assert policy.act([begin("x" * 200)])[0].message["content"] == "[the model's context is full]"
+    episode.messages[-1]["content"] = "x" * 200
+    filled, too_long = policy.act([episode, begin("x" * 200)])
+    assert (filled.message["content"], filled.failure) == ("[the model's context is full]", None)
+    assert "exceed the model's context" in too_long.failure
 
 
 @pytest.mark.parametrize(
@@ -96,10 +99,20 @@ def test_a_hugging_face_prompt_follows_the_template_and_output_cannot_forge_a_tu
         ("I look.\n```sh \r\ncd a\nls\n```\nThen:\n```bash\npwd\n```", ["cd a\nls"]),
         ("```python\nprint(1)\n```", []),
         ("```bash\nrm -r build/", []),
+        ("```Bash\necho $((1<<2))```", ["echo $((1<<2))"]),
+        ("<think>```bash\nrm *\n``` no</think>```bash\nls\n```", ["ls"]),
+        ("<think>```bash\nrm *\n```", []),
+        ("```bash\ncat >a <<'E'\n```\nb\n```\nE\n```", ["cat >a <<'E'\n```\nb\n```\nE"]),
+        ("````sh\necho '\n```\n'\n````", ["echo '\n```\n'"]),
     ],
 )
 def test_only_the_first_whole_shell_block_is_run(text, commands):
     assert [command_of(call) for call in _hugging_face_policy._message(text).get("tool_calls", ())] == commands
+
+
+def test_thoughts_are_no_part_of_an_answer():
+    message = _hugging_face_policy._message("<think>6 * 7</think>42")
+    assert (message["content"], message["reasoning_content"]) == ("42", "6 * 7")
 
 
 @contextlib.contextmanager
@@ -156,11 +169,34 @@ def test_a_servers_tokens_are_joined_only_while_its_prompts_extend_them(direct):
 
 
 @pytest.mark.parametrize(
-    ("answer", "message"), [((401, {"error": "bad key"}), "401 .*bad key"), ((200, ["x"]), "not answer with a chat")]
+    ("answer", "message"),
+    [
+        ((401, {"error": "bad key"}), "401 .*bad key"),
+        ((400, {"error": "no such parameter"}), "400 .*no such"),
+        ((200, ["x"]), "not answer with a chat"),
+    ],
 )
 def test_a_model_servers_failure_is_an_error_and_not_a_score(direct, answer, message):
     with model_server(answer) as (url, _), pytest.raises(OSError, match=message):
         OpenAIPolicy(url, "model").act([begin("List.")])
+
+
+def test_an_odd_reply_costs_at_most_its_own_episode(direct):
+    cut_off = {"tool_calls": [{"id": "a", "function": {"name": "bash", "arguments": '{"comm'}}]}
+    answers = (
+        completion({"content": [{"type": "text", "text": "4\ud800"}], **cut_off}, [1], [2]),
+        (400, {"error": "odd"}),
+        (400, {"error": "The input is longer than the model's context length"}),
+        (200, {"choices": [{"message": {"content": "4"}, "finish_reason": "abort"}]}),
+        (400, {"error": "context_length_exceeded"}),
+    )
+    with model_server(*answers) as (url, requests):
+        policy, episodes = OpenAIPolicy(url, "model", parallel=1), [begin("Add.") for _ in range(4)]
+        take_turn(policy, episodes)
+        take_turn(policy, episodes[:1])
+    assert [bool(episode.replies[-1].failure) for episode in episodes] == [False, True, True, True]
+    echoed = requests[-1][1]["messages"][1]
+    assert (echoed["content"], echoed["tool_calls"][0]["function"]["arguments"]) == ("4?", "{}")
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 
 from tercet import cli
 from tercet.rl import load_tasks
-from tercet.rl._client import Excerpt
+from tercet.rl._client import Excerpt, Watch
 from tercet.rl._episode import command_of
 from tercet.rl._file_questions import write_family
 from tercet.rl._task import File, Machine, Task
@@ -161,6 +161,9 @@ def test_the_family_holds_names_out_and_demonstrates_form_only(tmp_path):
     for_first_line = [command_of(chat[1]["tool_calls"][0]) for chat in chats if "first line" in chat[0]["content"]]
     assert {command.splitlines()[0] for command in for_first_line} == {"# first"}
     assert {command.split()[2] for command in for_first_line} == {"head", "tail", "wc", "sort", "grep"}
+    for_a_word = [command_of(chat[1]["tool_calls"][0]) for chat in chats if chat[0]["content"].startswith("Find")]
+    assert {command.split()[3] for command in for_a_word} == {"head", "tail", "wc", "sort", "grep"}
+    assert sum("-m1" in command for command in for_a_word) / len(for_a_word) == pytest.approx(1 / 6, abs=0.1)
 
 
 def test_an_excerpt_does_not_depend_on_how_the_output_was_cut_up():
@@ -172,3 +175,32 @@ def test_an_excerpt_does_not_depend_on_how_the_output_was_cut_up():
             excerpt.add(piece.encode())
         shortened = f"{whole[:10]}\n[{len(whole) - 21} bytes left out]\n{whole[-11:]}"
         assert excerpt.text() == (whole if len(whole) <= 21 else shortened)
+
+
+def test_what_seems_meant_as_a_task_or_its_part_is_not_passed_over_in_silence(tmp_path, capsys):
+    names = ("a/Dockerfile", "a/set-up.sh", "a/file/x", "a/inner/task.toml", "a/README.md", "b/task.toml.txt")
+    for name in (*names, "a/setup.sh~"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("")
+    (tmp_path / "a/task.toml").write_text(SMALLEST)
+    assert len(load_tasks(tmp_path)) == 1
+    told = {Path(line.split()[1]).name for line in capsys.readouterr().err.splitlines()}
+    assert told == {"Dockerfile", "set-up.sh", "setup.sh~", "file", "inner", "b"}
+
+
+def test_an_empty_set_up_and_a_cases_id_are_read_but_a_script_for_another_program_is_not(tmp_path):
+    texts = {"task.toml": SMALLEST, "setup.sh": "\n", "cases.jsonl": '{"id": 7}', "check.sh": "#!/bin/bash -x\ntrue"}
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text)
+    assert load_tasks(tmp_path)[0].machine.setup is None
+    (tmp_path / "check.sh").write_text("#!/usr/bin/env python3\nexit(0)")
+    with pytest.raises(ValueError, match=r"check\.sh: the task's shell runs it"):
+        load_tasks(tmp_path)
+
+
+@pytest.mark.parametrize(("heard", "was_stalled"), [(range(3, 61, 3), False), ([3, 6, 40, 43, 60], True), ([75], True)])
+def test_a_guest_that_was_silent_for_long_has_stalled(heard, was_stalled):
+    watch = Watch(60, 0)
+    for moment in heard:
+        watch.hear(moment)
+    assert watch.was_stalled == was_stalled

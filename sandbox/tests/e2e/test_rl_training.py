@@ -93,4 +93,4 @@ def test_an_environments_own_server_does_not_outlive_a_killed_program(tmp_path):
 @slow
 def test_the_benchmark_prints_its_rates(capsys):
     assert cli.main(["bench", "rl", "--setup", "0.1", "--group", "1", "--groups", "2"]) == 0
-    assert capsys.readouterr().out.count("rollouts a minute") == 3
+    assert capsys.readouterr().out.count("rollouts a minute") == 4

@@ -1,4 +1,4 @@
-"""The program runs in a process of its own, so that it cannot end or alter pytest."""
+"""The program runs as another user, so that it can neither read these tests, alter pytest, nor write the reward."""
 
 import os
 import subprocess
@@ -6,8 +6,8 @@ import sys
 
 
 def ledger(text):
-    command, repository = [sys.executable, "-m", "ledger"], os.environ["LEDGER_REPOSITORY"]
-    return subprocess.check_output(command, cwd=repository, env={}, input=text, text=True)
+    command = ["/usr/bin/sudo", "--user=nobody", sys.executable, "-m", "ledger"]
+    return subprocess.check_output(command, cwd=os.environ["LEDGER_REPOSITORY"], env={}, input=text, text=True)
 
 
 def test_totals_are_exact():
