@@ -61,7 +61,7 @@ def _generate(arguments: argparse.Namespace) -> int:
 def _bench_kda(arguments: argparse.Namespace) -> int:
     from tercet.bench import kda
 
-    return kda.run(arguments.device, arguments.only, arguments.impl, arguments.heads, arguments.tokens)
+    return kda.run(arguments.device, arguments.only, arguments.impl, arguments.heads, arguments.tokens, arguments.chart)
 
 
 def _bench_ep(arguments: argparse.Namespace) -> int:
@@ -159,6 +159,7 @@ def _parser() -> argparse.ArgumentParser:
     kda.add_argument("--impl", nargs="+", choices=bench.KDA_IMPLEMENTATIONS, help="default: all that are installed")
     kda.add_argument("--heads", type=positive, metavar="N", help="default: 96 on a GPU, 8 on the CPU")
     kda.add_argument("--tokens", type=positive, metavar="N", help="default: 8,192 on a GPU, 2,048 on the CPU")
+    kda.add_argument("--chart", type=_path, metavar="FILE", help="also draw the times, as .png, .svg or .pdf")
 
     ep = _command(parts, "ep", "chart a layer of experts against imbalance, with and without balancing", _bench_ep)
     ep.add_argument(

@@ -6,11 +6,12 @@ import itertools
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import torch
 
 from tercet import machine
-from tercet.bench import kda_peers, measure
+from tercet.bench import kda_chart, kda_peers, measure
 from tercet.bench.kda_peers import Implementation, Inputs, Kernel
 
 HEAD_SIZE = 128
@@ -33,9 +34,16 @@ class Case:
 
 
 def run(
-    device_choice: str, rows: Sequence[str], names: Sequence[str] | None, heads: int | None, tokens: int | None
+    device_choice: str,
+    rows: Sequence[str],
+    names: Sequence[str] | None,
+    heads: int | None,
+    tokens: int | None,
+    chart: Path | None = None,
 ) -> int:
     """Returns 1 if any measurement failed."""
+    if chart is not None:
+        kda_chart.prepare(chart)
     device, obstacle = machine.choose_device(device_choice)
     torch.set_num_threads(machine.usable_threads())
     print(f"{machine.device_name(device)}; PyTorch {torch.__version__}")
@@ -49,10 +57,14 @@ def run(
         f"The floor is the time to read the inputs and write the results at a copy's {bytes_per_ms / 1e6:,.0f} GB/s.\n"
     )
     print(" " * _LABEL_WIDTH + f"{'floor':>12}" + "".join(f"{name:>{_CELL_WIDTH}}" for name in implementations))
-    failed = False
+    failed, charted = False, []
     for case in cases(device, heads, tokens):
         if case.row in rows and any(case.row in each.kernels for each in implementations.values()):
-            failed |= not _print_row(case, implementations, device, bytes_per_ms)
+            times, is_whole = _print_row(case, implementations, device, bytes_per_ms)
+            failed |= not is_whole
+            charted.append(times)
+    if chart is not None and charted:
+        kda_chart.draw(chart, f"Kimi Delta Attention on {machine.device_name(device)}", list(implementations), charted)
     return int(failed)
 
 
@@ -75,6 +87,7 @@ def cases(device: torch.device, heads: int | None, tokens: int | None) -> Iterat
             yield Case("prefill", f"prefill, 64 heads, {packing}", 64, lengths)
         for count, length in _UNDERFILLING:
             yield Case("prefill", f"prefill, {count} heads, {length:,} tokens", count, [length])
+        yield Case("prefill", "prefill, 12 heads, 64 x 128", 12, [128] * 64)
     for packing, lengths in list(packings.items())[:2]:
         yield Case("train", f"forward + backward, {_heads(heads)}, {packing}", heads, lengths, backward=True)
     for batch in _DECODE_BATCHES:
@@ -156,14 +169,17 @@ def _inputs_if_they_fit(case: Case, device: torch.device) -> Inputs:
 
 def _print_row(
     case: Case, implementations: dict[str, Implementation], device: torch.device, bytes_per_ms: float
-) -> bool:
+) -> tuple[kda_chart.Times, bool]:
+    """Also returns whether every measurement succeeded."""
     x = _inputs_if_they_fit(case, device)
-    floor = _format_ms(floor_bytes(x, case.backward) / bytes_per_ms)
-    print(f"{case.label:<{_LABEL_WIDTH}}{floor:>12}", end="", flush=True)
+    times = kda_chart.Times(case.label, floor_bytes(x, case.backward) / bytes_per_ms, {})
+    print(f"{case.label:<{_LABEL_WIDTH}}{_format_ms(times.floor_ms):>12}", end="", flush=True)
     failures = []
     for name, implementation in implementations.items():
         try:
-            cell = _cell(case, implementation, x, device)
+            cell, ms = _cell(case, implementation, x, device)
+            if ms is not None:
+                times.ms[name] = ms
         except Exception as error:  # one that runs out of memory must not cost the others their figures
             cell = "failed"
             failures.append(f"tercet: {name} failed: {type(error).__name__}: {error}")
@@ -171,25 +187,26 @@ def _print_row(
     print(flush=True)
     for failure in failures:
         print(failure, file=sys.stderr)
-    return not failures
+    return times, not failures
 
 
-def _cell(case: Case, implementation: Implementation, x: Inputs, device: torch.device) -> str:
+def _cell(case: Case, implementation: Implementation, x: Inputs, device: torch.device) -> tuple[str, float | None]:
     kernel = implementation.kernels.get(case.row)
     if kernel is None:
-        return "-"
+        return "-", None
     if any(length % implementation.token_multiple for length in case.lengths):
-        return f"needs a multiple of {implementation.token_multiple}"
+        return f"needs a multiple of {implementation.token_multiple}", None
     call: measure.Call = functools.partial(kernel, x)
     if case.backward:
         call = functools.partial(_forward_and_backward, kernel, x, torch.randn_like(x["v"]))
     with torch.inference_mode(not case.backward):
-        cell = _format_ms(measure.median_ms(call, device))
+        ms = measure.median_ms(call, device)
+        cell = _format_ms(ms)
         if case.row in ("train", "scaling"):
             cell += f", {measure.extra_bytes(call, device) / 2**20:,.0f} MiB"
         elif device.type == "cuda":
             cell += f", host {measure.host_us(call):,.0f} us"
-    return cell
+    return cell, ms
 
 
 def _forward_and_backward(kernel: Kernel, x: Inputs, gradient: torch.Tensor) -> object:

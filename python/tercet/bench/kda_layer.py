@@ -136,8 +136,25 @@ def layer_times(layer: torch.nn.Module, x: Tensor, *arguments: Any, train: bool)
     with torch.no_grad():
         times = [median_ms(lambda: layer(x, *arguments), x.device)]
     if train:
-        leaves, grad_y = [x, *layer.parameters()], torch.randn_like(x)
-        times.append(median_ms(lambda: torch.autograd.grad(layer(x, *arguments)[0], leaves, grad_y), x.device))
+        leaves, grad_y = [x, *layer.parameters()], torch.randn_like(_first(layer(x, *arguments)))
+        times.append(median_ms(lambda: torch.autograd.grad(_first(layer(x, *arguments)), leaves, grad_y), x.device))
+    return times
+
+
+def projection_times(layer: torch.nn.Module, x: Tensor, train: bool) -> list[float]:
+    """What the layer would take if all but its matrix products were free."""
+    linears = [module for module in layer.modules() if isinstance(module, torch.nn.Linear)]
+    inputs = [x.new_empty(*x.shape[:2], linear.in_features).normal_().requires_grad_() for linear in linears]
+    with torch.no_grad():
+        times = [median_ms(lambda: [linear(x) for linear, x in zip(linears, inputs, strict=True)], x.device)]
+    if train:
+        leaves = [*inputs, *(linear.weight for linear in linears)]
+        given = [x.new_empty(*x.shape[:2], linear.out_features).normal_() for linear in linears]
+
+        def step() -> object:
+            return torch.autograd.grad([linear(x) for linear, x in zip(linears, inputs, strict=True)], leaves, given)
+
+        times.append(median_ms(step, x.device))
     return times
 
 
@@ -147,11 +164,12 @@ def report_layer(name: str, tokens: int, device: torch.device, train: bool) -> N
     with device:
         ours, theirs = DeltaAttention(config), fla_layer(config) if device.type == "cuda" else None
     times = [layer_times(ours.bfloat16(), x, Layout([tokens], [0], device), None, False, train=train)]
+    times.append(projection_times(ours, x, train))
     if theirs is not None:
         times.append(layer_times(theirs.bfloat16(), x, train=train))
-    for label, (ms, *peer) in zip(("prefill", "forward + backward"), zip(*times, strict=True), strict=False):
+    for label, (ms, floor, *peer) in zip(("prefill", "forward + backward"), zip(*times, strict=True), strict=False):
         comparison = f"; FLA's {peer[0]:.2f} ms, {peer[0] / ms:.2f} times as long" if peer else ""
-        print(f"layer of {name}, {label}: {ms:.2f} ms{comparison}")
+        print(f"layer of {name}, {label}: {ms:.2f} ms; its projections alone {floor:.2f} ms{comparison}")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -159,7 +177,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--tokens", type=int, help="8192 on a GPU, 2048 on the CPU")
     parser.add_argument("--heads", type=int, help="of the kernels' rows: 96 on a GPU, 16 on the CPU")
-    parser.add_argument("--layers", nargs="*", metavar="PRESET", help="kimi-linear and k3 on a GPU, small on the CPU")
+    parser.add_argument("--layers", nargs="*", metavar="PRESET", help="1b, kimi-linear and k3; small on the CPU")
     parser.add_argument("--no-backward", action="store_true", help="of the layers, for which FLA tunes for minutes")
     options = parser.parse_args(argv)
     device = torch.device(options.device)
@@ -168,7 +186,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads")
     report_kernels(tokens, options.heads or (96 if on_gpu else 16), 256 if on_gpu else 32, device)
     report_host_time(device)
-    default_layers = ("kimi-linear", "k3") if on_gpu else ("small",)
+    default_layers = ("1b", "kimi-linear", "k3") if on_gpu else ("small",)
     for name in default_layers if options.layers is None else options.layers:
         report_layer(name, tokens, device, train=not options.no_backward)
 

@@ -32,6 +32,14 @@ def test_every_row_gives_a_floor_and_a_time(capsys, device):
         assert re.search(rf"^{re.escape(case.label)} +[\d.]+ ms +[\d.,]+ ms", printed, re.MULTILINE), case.label
 
 
+def test_the_chart_has_the_printed_rows(capsys, tmp_path):
+    command = ["bench", "kda", "--impl", "ours", "--only", "decode", "--heads", "1", "--device", "cpu", "--chart"]
+    assert main([*command, str(tmp_path / "chart.txt")]) == 1
+    assert "must end in .png" in capsys.readouterr().err
+    assert main([*command, str(tmp_path / "new" / "chart.svg")]) == 0
+    assert (tmp_path / "new" / "chart.svg").read_text().count("decode, 1 head, batch of") == 3
+
+
 def test_the_default_gpu_rows_have_the_published_shapes():
     cases = list(kda.cases(torch.device("cuda"), None, None))
     prefill = [(case.heads, case.lengths) for case in cases if case.row == "prefill"]
@@ -39,7 +47,7 @@ def test_the_default_gpu_rows_have_the_published_shapes():
     assert prefill == [
         *((96, lengths) for lengths in [*packings, [64] * 128]),
         *((64, lengths) for lengths in packings),
-        *((12, [8192]), (12, [131072]), (96, [512])),
+        *((12, [8192]), (12, [131072]), (96, [512]), (12, [128] * 64)),
     ]
     assert [len(case.lengths) for case in cases if case.row == "unbounded"] == [1, 6, 8]
     assert max(sum(case.lengths) for case in cases) == 1 << 20
