@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "layer/cuda/copy_groups.cuh"
 #include "layer/cuda/packs.cuh"
 #include "layer/sequences.h"
 

@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(kNormThreads, 3)
     }
   }
   const Slice weight = load_norm_weight<kType>(call, channel);
-  const float reciprocal_size = approximate_reciprocal(static_cast<float>(call.size));
+  const float reciprocal_size = fast_reciprocal(static_cast<float>(call.size));
 
 #pragma unroll
   for (int pass = 0; pass < kRows; ++pass) {
@@ -111,8 +111,8 @@ struct Activated {
 
 /// Avoids 1 - sigmoid, so that a saturated gate's slope keeps its relative accuracy.
 __device__ __forceinline__ Activated activate(float gate, bool silu) {
-  const float tail = approximate_exp2(fabsf(gate) * -kLog2E);
-  const float upper = approximate_reciprocal(1 + tail);
+  const float tail = fast_exp2(fabsf(gate) * -kLog2E);
+  const float upper = fast_reciprocal(1 + tail);
   const float lower = tail * upper;
   const float value = gate < 0 ? lower : upper;
   const float slope = lower * upper;
@@ -128,7 +128,7 @@ __global__ void __launch_bounds__(kNormThreads, kNormBackwardBlocksPerSm)
   const int64_t end = channel < call.size ? call.rows : 0;
   const int64_t block_rows = kRows * grid.rows_per_pass();
   const Slice weight = load_norm_weight<kType>(call, channel);
-  const float reciprocal_size = approximate_reciprocal(static_cast<float>(call.size));
+  const float reciprocal_size = fast_reciprocal(static_cast<float>(call.size));
   Slice grad_weight = {};
 
   for (int64_t block_first = blockIdx.x * block_rows; block_first < call.rows; block_first += gridDim.x * block_rows) {

@@ -3,14 +3,18 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "layer/cuda/ptx.cuh"
+#include "cuda/ptx/elements.cuh"
+#include "cuda/ptx/functions.cuh"
 #include "layer/params.h"
 
 // Moves neighbouring channels between memory, in packs of 16 bytes, and float registers.
 
 namespace tercet::kda::layer::cuda {
 
-inline constexpr float kLog2E = 1.4426950408889634F;
+using kda::cuda::fast_exp2;
+using kda::cuda::fast_reciprocal;
+using kda::cuda::kLog2E;
+using kda::cuda::store_float;
 
 template <DType kType>
 using Bits = std::conditional_t<kType == DType::float32, uint32_t, uint16_t>;
@@ -37,12 +41,9 @@ __device__ __forceinline__ Pack<kType> widen(uint4 bits) {
   for (int i = 0; i < 4; ++i) {
     if constexpr (kType == DType::float32) {
       values[i] = __uint_as_float(words[i]);
-    } else if constexpr (kType == DType::bfloat16) {
-      values[2 * i] = __uint_as_float(words[i] << 16);
-      values[2 * i + 1] = __uint_as_float(words[i] & 0xffff0000U);
     } else {
-      values[2 * i] = from_float16(static_cast<uint16_t>(words[i]));
-      values[2 * i + 1] = from_float16(static_cast<uint16_t>(words[i] >> 16));
+      const float2 pair = kda::cuda::unpack<kda::cuda::Element<kType>>(words[i]);
+      values[2 * i] = pair.x, values[2 * i + 1] = pair.y;
     }
   }
   return values;
@@ -53,10 +54,8 @@ __device__ __forceinline__ uint4 narrow(const float* values) {
   const auto word = [&](int i) {
     if constexpr (kType == DType::float32) {
       return __float_as_uint(values[i]);
-    } else if constexpr (kType == DType::bfloat16) {
-      return to_bfloat16_pair(values[2 * i], values[2 * i + 1]);
     } else {
-      return to_float16_pair(values[2 * i], values[2 * i + 1]);
+      return kda::cuda::pack<kda::cuda::Element<kType>>(values[2 * i], values[2 * i + 1]);
     }
   };
   return {word(0), word(1), word(2), word(3)};
@@ -133,15 +132,6 @@ __device__ __forceinline__ void store_state_row(const Pack<kType>& values, const
   }
 }
 
-__device__ __forceinline__ void store_one(float value, void* data, DType type, int64_t offset) {
-  if (type == DType::float32) {
-    static_cast<float*>(data)[offset] = value;
-  } else {
-    static_cast<uint16_t*>(data)[offset] =
-        static_cast<uint16_t>(type == DType::float16 ? to_float16_pair(value, 0) : to_bfloat16_pair(value, 0));
-  }
-}
-
-__device__ __forceinline__ float sigmoid(float x) { return approximate_reciprocal(1 + approximate_exp2(x * -kLog2E)); }
+__device__ __forceinline__ float sigmoid(float x) { return kda::cuda::sigmoid2(x * kLog2E); }
 
 }  // namespace tercet::kda::layer::cuda

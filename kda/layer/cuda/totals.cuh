@@ -39,8 +39,8 @@ __global__ void __launch_bounds__(kTotalThreads) add_shares(const Totals totals)
   __syncthreads();
   if (!wanted || threadIdx.y > 0) return;
   for (unsigned part = 1; part < blockDim.y; ++part) sum += parts[part * blockDim.x + threadIdx.x];
-  store_one(sum, is_bias ? totals.bias : totals.weight, totals.dtype,
-            is_bias ? channel : (channel + 1) * totals.width - 1 - row);
+  store_float(is_bias ? totals.bias : totals.weight, totals.dtype,
+              is_bias ? channel : (channel + 1) * totals.width - 1 - row, sum);
 }
 
 }  // namespace tercet::kda::layer::cuda
