@@ -43,9 +43,10 @@ __device__ __forceinline__ void add_product(const HeadState<float>& matrix, bool
 
 __global__ void __launch_bounds__(256) compose_kernel(const __grid_constant__ ComposeParams params) {
   extern __shared__ Columns shared_state[];
+  const Operands& operands = params.operands;
   const int groups = params.columns / kColumns;
-  const int first_column = blockIdx.x % groups * kColumns, head = blockIdx.x / groups % params.heads;
-  const Segment first = params.pieces.entries[blockIdx.x / groups / params.heads];
+  const int first_column = blockIdx.x % groups * kColumns, head = blockIdx.x / groups % operands.value_heads;
+  const Segment first = segment_in_list(operands, params.pieces, blockIdx.x / groups / operands.value_heads);
   if (first.pieces == 0 || !first.is_first()) return;
 
   const auto load = [&](const StateTensor& tensor, int slot) {
@@ -63,7 +64,7 @@ __global__ void __launch_bounds__(256) compose_kernel(const __grid_constant__ Co
   };
 
   const bool reverse = params.task == Task::gradient_offset, wants_whole = params.whole.data != nullptr;
-  Columns state = load(params.first_state, params.slots.initial_slot(first.sequence));
+  Columns state = load(params.first_state, operands.slots.initial_slot(first.sequence));
   for (int step = 0; step < first.pieces; ++step) {
     const int slot = first.piece_slot + (reverse ? first.pieces - 1 - step : step);
     const bool goes_on = wants_whole || step + 1 < first.pieces;
@@ -75,7 +76,7 @@ __global__ void __launch_bounds__(256) compose_kernel(const __grid_constant__ Co
       __syncthreads();
       shared_state[threadIdx.x] = state;
       __syncthreads();
-      add_product({params.piece_matrices, slot, head}, reverse, shared_state, params.key_size, next);
+      add_product({params.piece_matrices, slot, head}, reverse, shared_state, operands.key_size, next);
     }
     state = next;
   }
@@ -85,9 +86,10 @@ __global__ void __launch_bounds__(256) compose_kernel(const __grid_constant__ Co
 }  // namespace
 
 cudaError_t launch_compose(const ComposeParams& params, cudaStream_t stream) {
-  const int64_t blocks = int64_t{params.pieces.size} * params.heads * (params.columns / kColumns);
+  const int keys = params.operands.key_size;
+  const int64_t blocks = int64_t{params.pieces.size} * params.operands.value_heads * (params.columns / kColumns);
   if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
-  compose_kernel<<<blocks, params.key_size, params.key_size * sizeof(Columns), stream>>>(params);
+  compose_kernel<<<blocks, keys, keys * sizeof(Columns), stream>>>(params);
   return cudaGetLastError();
 }
 

@@ -86,22 +86,36 @@ struct Segment {
   [[nodiscard]] TERCET_HOST_DEVICE bool is_last() const { return piece == pieces - 1; }
 };
 
-/// A warp orders and counts this many sequences in less time than a planning kernel takes to launch.
+/// A warp splits and orders this many sequences in less time than a planning kernel takes to launch.
 constexpr int kFewSequences = 32;
 
-/// Without entries, the segments are the sequences.
+/// What decides a call's segments, besides its boundaries.
+struct Plan {
+  SplitRule rule;
+  std::int64_t most_chunks;  ///< more means that sequences overlap, and then none is split
+  bool may_split;
+  bool summarizes_unsplit;  ///< whether a sequence of one piece has a summary too
+
+  [[nodiscard]] TERCET_HOST_DEVICE Split split(int chunks, std::int64_t batch_chunks) const {
+    return may_split && batch_chunks <= most_chunks ? rule.split(chunks, batch_chunks) : Split{1, chunks};
+  }
+  [[nodiscard]] TERCET_HOST_DEVICE int summaries(const Split& split) const {
+    return split.pieces > 1 || summarizes_unsplit ? split.pieces : 0;
+  }
+};
+
+/// All the segments, longest first, or else those with a summary, each at its piece_slot.
 struct SegmentList {
-  Segment* entries;
+  Plan plan;
+  bool of_summaries;
   int size;
+  Segment* entries;  ///< without them each block works out its own
 };
 
 struct PlanParams {
   Operands operands;
-  SplitRule rule;
-  std::int64_t most_chunks;  ///< more means that sequences overlap, and then none is split
-  SegmentList segments;      ///< all of them, longest first
-  SegmentList pieces;        ///< those of split sequences, each at its piece_slot
-  bool lists_unsplit;        ///< whether `pieces` has the other sequences too
+  SegmentList segments;
+  SegmentList pieces;
 };
 
 /// What a block of a scan computes. A segment takes its first state S to matrix S + offset, and the gradient dS of its
@@ -150,11 +164,9 @@ struct ScanGrid {
 };
 
 struct ComposeParams {
-  SlotTable slots;
+  Operands operands;
   SegmentList pieces;
   Task task;  ///< which of the three parts of a summary is composed
-  int heads;
-  int key_size;
   int columns;
   StateTensor first_state, piece_states, piece_matrices;
   StateTensor whole;  ///< if present it gets the whole sequence's part, and no first states are written

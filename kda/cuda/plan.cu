@@ -1,4 +1,4 @@
-// Lists a call's segments on the device, where its boundaries are.
+// Lists the segments of more than a few sequences. It runs on the device, where the boundaries are.
 
 #include "cuda/launch.h"
 #include "cuda/ptx/warp.cuh"
@@ -40,18 +40,6 @@ __device__ void for_own_sequences(const Operands& operands, Visit visit) {
   }
 }
 
-__device__ Segment piece_of(Segment sequence, const Split& split, int piece, int first_slot) {
-  const int offset = piece * split.piece_chunks * kChunk;
-  sequence.start += offset;
-  sequence.length = min(sequence.length - offset, split.piece_chunks * kChunk);
-  sequence.first_chunk_slot += offset / kChunk;
-  sequence.offset = offset;
-  sequence.piece = piece;
-  sequence.pieces = split.pieces;
-  sequence.piece_slot = first_slot + piece;
-  return sequence;
-}
-
 __device__ void mark_unused(const SegmentList& list, int used) {
   for (int i = used + threadIdx.x; i < list.size; i += kPlanThreads) list.entries[i] = Segment{};
 }
@@ -67,10 +55,8 @@ __global__ void __launch_bounds__(kPlanThreads) plan_kernel(const __grid_constan
   int64_t own_chunks = 0, batch_chunks, segments;
   for_own_sequences(params.operands, [&](const Segment& sequence) { own_chunks += sequence.chunks(); });
   sum_before(own_chunks, batch_chunks);
-  const auto split_of = [&](const Segment& sequence) {
-    const int chunks = sequence.chunks();
-    return batch_chunks > params.most_chunks ? Split{1, chunks} : params.rule.split(chunks, batch_chunks);
-  };
+  const Plan& plan = params.segments.plan;
+  const auto split_of = [&](const Segment& sequence) { return plan.split(sequence.chunks(), batch_chunks); };
 
   for_own_sequences(params.operands, [&](const Segment& sequence) {
     const Split split = split_of(sequence);
@@ -82,7 +68,7 @@ __global__ void __launch_bounds__(kPlanThreads) plan_kernel(const __grid_constan
 
   for_own_sequences(params.operands, [&](const Segment& sequence) {
     const Split split = split_of(sequence);
-    const bool is_listed = split.pieces > 1 || params.lists_unsplit;
+    const bool is_listed = plan.summaries(split) > 0;
     const int first = atomicAdd(&next_of_class[class_of(split.piece_chunks)], split.pieces);
     const int first_slot = is_listed ? atomicAdd(&next_piece, split.pieces) : 0;
     for (int piece = 0; piece < split.pieces; ++piece) {

@@ -12,33 +12,37 @@ Schedule::Schedule(const Call& call, Goal goal, std::int64_t walks, bool has_rev
   const Problem& problem = call.problem;
   const int block_values = values_per_block(problem.key_size);
   const std::int64_t blocks = walks * ((problem.value_size + block_values - 1) / block_values);
-  rule_ = {static_cast<int>(call.device.multiprocessors / blocks), call.options.batch_invariant, !has_reverse};
+  const SplitRule rule{static_cast<int>(call.device.multiprocessors / blocks), call.options.batch_invariant,
+                       !has_reverse};
 
   const std::int64_t chunks = chunk_slots(problem, call.inputs);
+  const bool is_packed = call.inputs.cu_seqlens.present();
   std::int64_t pieces = 0;
-  if (call.inputs.cu_seqlens.present()) {
-    pieces = rule_.most_pieces(problem.sequences, chunks);
+  if (is_packed) {
+    pieces = rule.most_pieces(problem.sequences, chunks);
   } else if (chunks > 0) {
-    const int each = rule_.split(static_cast<int>(chunks / problem.sequences), chunks).pieces;
+    const int each = rule.split(static_cast<int>(chunks / problem.sequences), chunks).pieces;
     pieces = each > 1 ? each * problem.sequences : 0;
   }
-  needs_plan_ = pieces > 0 || goal != Goal::first_states || call.has_many_packed();
-  segments_.size = static_cast<int>(problem.sequences + pieces);
-  pieces_.size = goal == Goal::first_states ? static_cast<int>(pieces) : segments_.size;
+  const Plan plan{
+      .rule = rule, .most_chunks = chunks, .may_split = pieces > 0, .summarizes_unsplit = goal != Goal::first_states};
+  const bool has_entries =
+      problem.sequences > kFewSequences && (is_packed || plan.may_split || plan.summarizes_unsplit);
+  const auto list = [&](bool of_summaries, std::int64_t size) {
+    return SegmentList{plan, of_summaries, static_cast<int>(size), arena.take<Segment>(has_entries ? size : 0)};
+  };
+  segments_ = list(false, problem.sequences + pieces);
+  pieces_ = list(true, plan.summarizes_unsplit ? segments_.size : pieces);
 
   const std::int64_t rows = std::int64_t{pieces_.size} * problem.value_heads * problem.key_size;
-  segments_.entries = arena.take<Segment>(needs_plan_ ? segments_.size : 0);
-  pieces_.entries = arena.take<Segment>(pieces_.size);
   offsets_ = arena.take<float>(rows * problem.value_size);
   matrices_ = arena.take<float>(rows * problem.key_size);
   gradient_offsets_ = arena.take<float>(has_reverse ? rows * problem.value_size : 0);
 }
 
 void Schedule::plan(cudaStream_t stream) const {
-  if (needs_plan_) {
-    const PlanParams params{call_->operands(), rule_,   chunk_slots(call_->problem, call_->inputs),
-                            segments_,         pieces_, goal_ != Goal::first_states};
-    check_status(launch_plan(params, stream), "launch the planner");
+  if (segments_.entries != nullptr) {
+    check_status(launch_plan({call_->operands(), segments_, pieces_}, stream), "launch the planner");
   }
 }
 
@@ -82,11 +86,9 @@ void Schedule::scan(Task first, Task last, const ScanParams& forward, const Scan
 
 void Schedule::compose(Task task, const ScanParams& direction, const TensorView& whole, cudaStream_t stream) const {
   const Operands& operands = direction.operands;
-  const ComposeParams params{.slots = operands.slots,
+  const ComposeParams params{.operands = operands,
                              .pieces = pieces_,
                              .task = task,
-                             .heads = operands.value_heads,
-                             .key_size = operands.key_size,
                              .columns = task == Task::matrix ? operands.key_size : operands.value_size,
                              .first_state = goal_ == Goal::first_states ? direction.first_state : StateTensor{},
                              .piece_states = direction.piece_states,

@@ -28,8 +28,6 @@ class Schedule {
 
   const Call* call_;
   Goal goal_;
-  SplitRule rule_;
-  bool needs_plan_ = false;
   SegmentList segments_{};
   SegmentList pieces_{};
   float* offsets_ = nullptr;

@@ -32,19 +32,46 @@ __device__ __forceinline__ Segment segment_of_sequence(const Operands& operands,
   return segment;
 }
 
-/// The sequences from the longest to the shortest, if they are packed and few; else in their order. For a whole warp.
-__device__ __forceinline__ Segment segment_of_rank(const Operands& operands, int rank) {
-  if (operands.cu_seqlens.data == nullptr || operands.sequences > kFewSequences) {
-    return segment_of_sequence(operands, rank);
+__device__ __forceinline__ Segment piece_of(Segment sequence, const Split& split, int piece, int first_slot) {
+  const int offset = piece * split.piece_chunks * kChunk;
+  sequence.start += offset;
+  sequence.length = min(sequence.length - offset, split.piece_chunks * kChunk);
+  sequence.first_chunk_slot += offset / kChunk;
+  sequence.offset = offset;
+  sequence.piece = piece;
+  sequence.pieces = split.pieces;
+  sequence.piece_slot = first_slot + piece;
+  return sequence;
+}
+
+/// For a whole warp. Of a few sequences each lane takes one, and they do what plan.cu does for many.
+__device__ __forceinline__ Segment segment_in_list(const Operands& operands, const SegmentList& list, int index) {
+  const Plan& plan = list.plan;
+  if (list.entries != nullptr) return list.entries[index];
+  if (operands.cu_seqlens.data == nullptr && !plan.may_split && !plan.summarizes_unsplit) {
+    return segment_of_sequence(operands, index);
   }
   const int lane = lane_index();
-  const int length = lane < operands.sequences ? segment_of_sequence(operands, lane).length : -1;
-  int ahead = 0;
+  const bool exists = lane < operands.sequences;
+  const int chunks = exists ? segment_of_sequence(operands, lane).chunks() : 0;
+  const Split split = plan.split(chunks, sum_over_lanes<kWarpSize>(int64_t{chunks}));
+  const int summaries = exists ? plan.summaries(split) : 0;
+  const int first_slot = running_sum(summaries) - summaries;
+
+  int first = first_slot, count = summaries;
+  if (!list.of_summaries) {
+    first = 0, count = exists ? split.pieces : 0;
 #pragma unroll 4
-  for (int other = 0; other < operands.sequences; ++other) {
-    ahead += __shfl_sync(kAllLanes, length, other) >= length + (other >= lane);
+    for (int other = 0; other < operands.sequences; ++other) {
+      const bool is_ahead = __shfl_sync(kAllLanes, split.piece_chunks, other) >= split.piece_chunks + (other >= lane);
+      first += is_ahead * __shfl_sync(kAllLanes, count, other);
+    }
   }
-  return segment_of_sequence(operands, __ffs(__ballot_sync(kAllLanes, ahead == rank)) - 1);
+  const int owner = __ffs(__ballot_sync(kAllLanes, first <= index && index < first + count)) - 1;
+  if (owner < 0) return {};
+  const auto of_owner = [&](int value) { return __shfl_sync(kAllLanes, value, owner); };
+  return piece_of(segment_of_sequence(operands, owner), {of_owner(split.pieces), of_owner(split.piece_chunks)},
+                  index - of_owner(first), of_owner(first_slot));
 }
 
 /// The last segment that starts at or before a chunk slot. The slot may be a wasted one, outside that segment.

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <tvm/ffi/c_api.h>
+#include <tvm/ffi/extra/c_env_api.h>
 
 #include <cstddef>
 #include <cstdint>
 #include <exception>
+#include <memory>
 #include <new>
 #include <optional>
 #include <span>
@@ -58,6 +60,28 @@ class Arguments {
   std::span<const TVMFFIAny> values_;
   std::size_t position_ = 0;
 };
+
+struct ReleaseObject {
+  void operator()(void* object) const { TVMFFIObjectDecRef(object); }
+};
+using OwnedObject = std::unique_ptr<void, ReleaseObject>;
+
+/// A tensor of bytes from PyTorch's allocator. Null if that has no room, or if this PyTorch does not lend it.
+inline OwnedObject try_to_allocate(std::size_t bytes, DLDevice device) {
+  auto size = static_cast<std::int64_t>(bytes);
+  DLTensor prototype{.data = nullptr,
+                     .device = device,
+                     .ndim = 1,
+                     .dtype = {.code = kDLUInt, .bits = 8, .lanes = 1},
+                     .shape = &size,
+                     .strides = nullptr,
+                     .byte_offset = 0};
+  TVMFFIObjectHandle handle = nullptr;
+  if (TVMFFIEnvTensorAlloc(&prototype, &handle) == 0) return OwnedObject(handle);
+  TVMFFIErrorMoveFromRaised(&handle);
+  const OwnedObject error(handle);
+  return nullptr;
+}
 
 inline void store(std::size_t value, TVMFFIAny* result) {
   result->type_index = kTVMFFIInt;

@@ -1,6 +1,7 @@
 // The KDA kernels, for python/tercet/kda/_launch.py.
 
 #include <cstddef>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -13,7 +14,6 @@
 
 #ifdef TERCET_HAS_CUDA
 #include <cuda_runtime_api.h>
-#include <tvm/ffi/extra/c_env_api.h>
 
 #include "cuda/device.h"
 #endif
@@ -65,12 +65,12 @@ Call read_call(Arguments& arguments) {
   return call;
 }
 
-/// Reads the last argument, and runs `kernel` with it. If that is None but a workspace is needed, returns its size.
+/// Runs `kernel`, or else returns the size of the workspace that Python must bring.
 template <class Kernel>
 std::size_t run_with_workspace(Call& call, std::size_t needed, const Kernel& kernel) {
-  const Workspace workspace = call.workspace();
-  if (needed > 0 && workspace.data == nullptr) return needed;
-  kernel(workspace);
+  const std::optional<Workspace> workspace = call.workspace(needed);
+  if (!workspace) return needed;
+  kernel(*workspace);
   return 0;
 }
 

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -82,10 +83,16 @@ class Call {
 
   TensorView state(const char* name) { return key_first(tensor(name)); }
 
-  Workspace workspace() {
+  /// Reads the last two arguments: a workspace or None, and whether to allocate one. Empty if there is none to be had.
+  std::optional<Workspace> workspace(std::size_t needed) {
     const DLTensor* bytes = next_on_device("workspace");
-    if (bytes == nullptr) return {};
-    return {.data = data_of(*bytes), .bytes = static_cast<std::size_t>(bytes->shape[0])};
+    if (bytes == nullptr && needed == 0) return Workspace{};
+    if (bytes == nullptr && arguments_.boolean("may_allocate")) {
+      allocated_ = ffi::try_to_allocate(needed, device_);
+      if (allocated_) bytes = TVMFFITensorGetDLTensorPtr(allocated_.get());
+    }
+    if (bytes == nullptr) return std::nullopt;
+    return Workspace{.data = data_of(*bytes), .bytes = static_cast<std::size_t>(bytes->shape[0])};
   }
 
   [[nodiscard]] DLDevice device() const { return device_; }
@@ -126,6 +133,7 @@ class Call {
   Arguments& arguments_;
   DLDevice device_{.device_type = kDLCPU, .device_id = 0};
   bool state_v_first_ = false;
+  ffi::OwnedObject allocated_;
 };
 
 }  // namespace tercet::kda::binding

@@ -10,7 +10,6 @@
 
 #ifdef TERCET_HAS_CUDA
 #include <cuda_runtime_api.h>
-#include <tvm/ffi/extra/c_env_api.h>
 #endif
 
 namespace tercet::kda::binding {

@@ -31,7 +31,7 @@ struct Walk {
     walk.first_value = take(grid.parts) * grid.block_values;
     walk.head = take(operands.value_heads);
     walk.task = static_cast<Task>(static_cast<int>(grid.first_task) + take(grid.tasks));
-    walk.segment = grid.segments.entries != nullptr ? grid.segments.entries[rest] : segment_of_rank(operands, rest);
+    walk.segment = segment_in_list(operands, grid.segments, rest);
     walk.values = min((walk.task == Task::matrix ? operands.key_size : operands.value_size) - walk.first_value,
                       grid.block_values);
     return walk;

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tercet.kda import _layer_calls as calls
+from tercet.kda import _memory
 
 _NAMES = ("x", "weight", "bias", "initial_state", "cu_seqlens")
 _POOL_NAMES = ("x", "weight", "pool", "slots", "bias", "cu_seqlens", "initial_slots", "num_accepted_tokens")
@@ -67,17 +68,17 @@ def _checked_parameters(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple
 
 
 def _readable(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
-    return calls.with_aligned_rows(x), calls.dense(weight), None if bias is None else calls.dense(bias)
+    return _memory.with_aligned_rows(x), _memory.dense(weight), None if bias is None else _memory.dense(bias)
 
 
 def _new_outputs(
     x: Tensor, weight: Tensor, cu_seqlens: Tensor | None, with_state: bool
 ) -> tuple[Tensor, Tensor | None]:
-    shape = x.shape
     if not with_state:
-        return calls.allocate(x, shape), None
+        return _memory.allocate(x), None
+    shape = x.shape
     sequences = shape[0] if cu_seqlens is None else max(cu_seqlens.numel() - 1, 0)
-    return calls.allocate(x, shape), calls.allocate(x, (sequences, weight.shape[1] - 1, shape[2]))
+    return _memory.allocate(x), _memory.allocate(x, (sequences, weight.shape[1] - 1, shape[2]))
 
 
 def _forward(
@@ -91,13 +92,13 @@ def _forward(
 def _update(
     x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor | None, *pool_and_slots: Tensor | None
 ) -> Tensor:
-    y = calls.allocate(x, x.shape)
+    y = _memory.allocate(x)
     calls.run("convolution_update", *_readable(x, weight, bias), None, cu_seqlens, *pool_and_slots, y)
     return y
 
 
 def _new_gradients(inputs: Sequence[Tensor | None]) -> list[Tensor | None]:
-    return [None if x is None else calls.allocate(x, x.shape) for x in inputs[:4]]
+    return [None if x is None else _memory.allocate(x) for x in inputs[:4]]
 
 
 def _all_present(results: Sequence[Tensor | None], like: Tensor) -> tuple[Tensor, ...]:
@@ -109,7 +110,7 @@ def _run_backward(grad_y: Tensor, grad_state: Tensor | None, *inputs: Any) -> tu
     call: tuple[Any, ...] = (*_readable(*inputs[:3]), *inputs[3:])
     gradients = _new_gradients(inputs)
     workspace = calls.new_workspace("convolution_workspace_bytes", *call)
-    calls.run("convolution_backward", *call, calls.with_aligned_rows(grad_y), grad_state, *gradients, workspace)
+    calls.run("convolution_backward", *call, _memory.with_aligned_rows(grad_y), grad_state, *gradients, workspace)
     return _all_present(gradients, grad_y)
 
 
@@ -148,6 +149,6 @@ calls.define(
     "(Tensor x, Tensor weight, Tensor? bias, Tensor? cu_seqlens, Tensor(a!) pool, Tensor slots, "
     "Tensor? initial_slots, Tensor? num_accepted_tokens) -> Tensor",
     _update,
-    lambda x, *_: calls.allocate(x, x.shape),
+    lambda x, *_: _memory.allocate(x),
 )
 torch.library.register_autograd("tercet::short_convolution", _differentiate, setup_context=_save_inputs)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tercet.kda import _layer_calls as calls
+from tercet.kda import _memory
 
 _NAMES = ("x", "gate", "weight")
 
@@ -38,11 +39,11 @@ def _as_heads(x: Tensor) -> Tensor:
 
 
 def _readable(x: Tensor, gate: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return calls.with_aligned_rows(x), calls.with_aligned_rows(gate), calls.dense(weight)
+    return _memory.with_aligned_rows(x), _memory.with_aligned_rows(gate), _memory.dense(weight)
 
 
 def _forward(x: Tensor, gate: Tensor, weight: Tensor, eps: float, silu: bool) -> Tensor:
-    result = y = calls.allocate(x, x.shape)
+    result = y = _memory.allocate(x)
     if x.ndim > 4 or not (x.is_contiguous() and gate.is_contiguous()):  # otherwise C++ does without these views
         x, gate, y = _as_heads(x), _as_heads(gate), _as_heads(y)
     calls.run("norm_forward", *_readable(x, gate, weight), eps, silu, y)
@@ -50,14 +51,16 @@ def _forward(x: Tensor, gate: Tensor, weight: Tensor, eps: float, silu: bool) ->
 
 
 def _new_gradients(_grad_y: Tensor, x: Tensor, gate: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    return tuple(calls.allocate(tensor, tensor.shape) for tensor in (x, gate, weight))
+    return tuple(_memory.allocate(tensor) for tensor in (x, gate, weight))
 
 
 def _backward(grad_y: Tensor, x: Tensor, gate: Tensor, weight: Tensor, eps: float, silu: bool) -> tuple[Tensor, ...]:
     call = (*_readable(_as_heads(x), _as_heads(gate), weight), eps, silu)
     gradients = _new_gradients(grad_y, x, gate, weight)
     workspace = calls.new_workspace("norm_workspace_bytes", *call)
-    calls.run("norm_backward", *call, calls.with_aligned_rows(_as_heads(grad_y)), *map(_as_heads, gradients), workspace)
+    calls.run(
+        "norm_backward", *call, _memory.with_aligned_rows(_as_heads(grad_y)), *map(_as_heads, gradients), workspace
+    )
     return gradients
 
 
@@ -72,7 +75,7 @@ def _differentiate(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
 
 
 _CALL = "Tensor x, Tensor gate, Tensor weight, float eps, bool silu"
-calls.define("gated_rms_norm", f"({_CALL}) -> Tensor", _forward, lambda x, *_: calls.allocate(x, x.shape))
+calls.define("gated_rms_norm", f"({_CALL}) -> Tensor", _forward, lambda x, *_: _memory.allocate(x))
 calls.define(
     "gated_rms_norm_backward", f"(Tensor grad_y, {_CALL}) -> (Tensor, Tensor, Tensor)", _backward, _new_gradients
 )

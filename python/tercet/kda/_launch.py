@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tercet.kda import _native
+from tercet.kda import _memory, _native
 from tercet.kda._arguments import Inputs, Options, Slots, state_shape
-
-_GPU_ALIGNMENT = 16  # bytes
+from tercet.kda._memory import aligned_for_gpu, aligned_state
 
 ForwardResults = tuple[Tensor, Tensor | None, Tensor | None]
 
@@ -18,20 +17,18 @@ def new_outputs(inputs: Inputs, options: Options) -> ForwardResults:
     v, initial_state = inputs.v, inputs.initial_state
     final_state = intermediate_states = None
     if options.output_final_state:
-        shape = state_shape(inputs, options.state_v_first) if initial_state is None else initial_state.shape
-        final_state = _allocate(v, shape, torch.float32)
+        if initial_state is not None and initial_state.dtype is torch.float32:
+            final_state = _memory.allocate(initial_state)
+        else:
+            final_state = _memory.allocate(v, state_shape(inputs, options.state_v_first), torch.float32)
     if options.intermediate_states is not None:
         one_state = state_shape(inputs, options.state_v_first)[1:]
-        intermediate_states = _allocate(v, (options.intermediate_states, *one_state), v.dtype)
-    return new_o(v), final_state, intermediate_states
-
-
-def new_o(v: Tensor) -> Tensor:
-    return _allocate(v, v.shape, v.dtype)
+        intermediate_states = _memory.allocate(v, (options.intermediate_states, *one_state))
+    return _memory.allocate(v), final_state, intermediate_states
 
 
 def new_gradients(inputs: Inputs) -> list[Tensor | None]:
-    return [None if x is None else _allocate(x, x.shape, x.dtype) for x in inputs[:-1]]
+    return [None if x is None else _memory.allocate(x) for x in inputs[:-1]]
 
 
 def forward(inputs: Inputs, options: Options) -> ForwardResults:
@@ -63,7 +60,7 @@ def serve_as_given(inputs: Inputs, options: Options, slots: Slots, out: Tensor) 
 def backward(inputs: Inputs, options: Options, grad_o: Tensor, grad_state: Tensor | None) -> list[Tensor | None]:
     """Returns the gradient of each input but cu_seqlens; None for an absent one."""
     if inputs.q.is_cuda:
-        grad_o, grad_state = _aligned(grad_o), _aligned_state(grad_state)
+        grad_o, grad_state = aligned_for_gpu(grad_o), aligned_state(grad_state)
     gradients = new_gradients(inputs)
     _run(_native.library().backward, _in_gpu_layout(inputs), options, grad_o, grad_state, *gradients)
     return gradients
@@ -74,7 +71,7 @@ def transition(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor]:
     q, v = inputs.q, inputs.v
     *states, key_size, _ = shape = state_shape(inputs, False)
     if q.is_cuda:
-        matrix, offset = (_allocate(q, size, torch.float32) for size in ((*states, key_size, key_size), shape))
+        matrix, offset = (_memory.allocate(q, size, torch.float32) for size in ((*states, key_size, key_size), shape))
         _run(_native.library().summarize, _in_gpu_layout(inputs), options, None, matrix, offset)
         return matrix, offset
     options = options._replace(output_final_state=True)
@@ -91,8 +88,8 @@ def state_gradient(inputs: Inputs, options: Options, grad_o: Tensor) -> Tensor:
     """What the gradient of o alone gives to that of a key-first initial state."""
     q, shape = inputs.q, state_shape(inputs, False)
     if q.is_cuda:
-        gradient = _allocate(q, shape, torch.float32)
-        _run(_native.library().summarize, _in_gpu_layout(inputs), options, _aligned(grad_o), None, gradient)
+        gradient = _memory.allocate(q, shape, torch.float32)
+        _run(_native.library().summarize, _in_gpu_layout(inputs), options, aligned_for_gpu(grad_o), None, gradient)
         return gradient
     found = backward(inputs._replace(initial_state=q.new_zeros(shape, dtype=torch.float32)), options, grad_o, None)[-1]
     assert found is not None
@@ -100,7 +97,7 @@ def state_gradient(inputs: Inputs, options: Options, grad_o: Tensor) -> Tensor:
 
 
 def _run(kernel: Callable[..., int], inputs: Inputs, options: Options, *tensors: Any) -> None:
-    """A kernel that needs a workspace and has none only returns its size."""
+    """A kernel that cannot get its workspace only returns the size. Allocating it here then raises PyTorch's error."""
     q = inputs.q
     if q.is_cuda:
         index = q.get_device()
@@ -109,41 +106,13 @@ def _run(kernel: Callable[..., int], inputs: Inputs, options: Options, *tensors:
                 return _run(kernel, inputs, options, *tensors)
         _native.require_gpu(index)
     call = (*inputs, *options, torch.get_num_threads(), *tensors)
-    if size := kernel(*call, None):
-        kernel(*call, _allocate(q, (size,), torch.uint8))
+    if size := kernel(*call, None, _memory.LIBRARY_ALLOCATES):
+        kernel(*call, _memory.allocate(q, (size,), torch.uint8))
     return None
-
-
-def _allocate(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """All that a kernel writes comes from here, so that tests can poison and fence it."""
-    return like.new_empty(*shape, dtype=dtype)  # unpacked sizes parse twice as fast
 
 
 def _in_gpu_layout(inputs: Inputs) -> Inputs:
     if not inputs.q.is_cuda:
         return inputs
-    q, k, v, g, beta, a_log, dt_bias, state, cu_seqlens = inputs
-    return Inputs(
-        _aligned(q), _aligned(k), _aligned(v), _aligned(g), beta, a_log, dt_bias, _aligned_state(state), cu_seqlens
-    )
-
-
-def _aligned(x: Tensor) -> Tensor:
-    """x itself if the CUDA kernels can read it in place (see tercet/kda/cuda.h); otherwise a copy."""
-    if x.data_ptr() % _GPU_ALIGNMENT == 0 and (x.is_contiguous() or _has_aligned_rows(x)):
-        return x
-    return x.clone(memory_format=torch.contiguous_format)
-
-
-def _aligned_state(state: Tensor | None) -> Tensor | None:
-    if state is None:
-        return None
-    return _aligned(state) if state.stride(-2) != 1 else _aligned(state.mT).mT
-
-
-def _has_aligned_rows(x: Tensor) -> bool:
-    *outer_strides, last_stride = x.stride()
-    unit = _GPU_ALIGNMENT // x.element_size()
-    return last_stride == 1 and all(
-        size == 1 or stride % unit == 0 for size, stride in zip(x.shape[:-1], outer_strides, strict=True)
-    )
+    q, k, v, g = map(aligned_for_gpu, inputs[:4])
+    return inputs._replace(q=q, k=k, v=v, g=g, initial_state=aligned_state(inputs.initial_state))

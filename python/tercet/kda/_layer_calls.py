@@ -10,10 +10,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from tercet import native
-from tercet.kda import _native
+from tercet.kda import _memory, _native
 from tercet.kda._errors import UnsupportedError
 
-_GPU_ALIGNMENT = 16  # bytes
 _FLOAT_TYPES = (torch.bfloat16, torch.float32, torch.float16)
 _FUNCTIONS = (
     "convolution_forward",
@@ -74,34 +73,8 @@ def run(function: str, x: Tensor, *arguments: Any) -> Any:
         return getattr(library(), function)(1, x, *arguments)
 
 
-def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
-    """All that a kernel writes comes from here, so that tests can poison and fence it."""
-    return like.new_empty(*shape, dtype=dtype)  # unpacked sizes parse twice as fast
-
-
 def new_workspace(function: str, x: Tensor, *arguments: Any) -> Tensor:
-    return allocate(x, (run(function, x, *arguments) // 4,), torch.float32)
-
-
-def dense(x: Tensor) -> Tensor:
-    """x itself if the kernels can read it as a weight; otherwise a copy."""
-    if x.is_contiguous() and x.data_ptr() % _GPU_ALIGNMENT == 0:
-        return x
-    return x.clone(memory_format=torch.contiguous_format)
-
-
-def with_aligned_rows(x: Tensor) -> Tensor:
-    """x itself if the kernels can read it as activations; otherwise a copy."""
-    if not x.is_cuda:
-        return x
-    if not x.is_contiguous():
-        *outer_strides, last_stride = x.stride()
-        offsets = x.data_ptr()
-        for stride in outer_strides:
-            offsets |= stride * x.itemsize
-        if last_stride == 1 and offsets % _GPU_ALIGNMENT == 0:
-            return x
-    return dense(x)
+    return _memory.allocate(x, (run(function, x, *arguments) // 4,), torch.float32)
 
 
 def define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:

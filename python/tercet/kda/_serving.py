@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tercet.kda import _checks, _launch, _operators
+from tercet.kda import _checks, _launch, _memory, _operators
 from tercet.kda._arguments import Inputs, Options, Slots
 from tercet.kda._errors import UnsupportedError
 from tercet.kda._options import make_options, read_state_layout
@@ -129,7 +129,7 @@ def _serve(inputs: Inputs, options: Options, slots: Slots, out: Tensor | None) -
     if _operators.is_plain(inputs):
         # The library raises these only before any work. The checks below then convert the call, or name its fault.
         with contextlib.suppress(ValueError, TypeError, AttributeError):
-            o = _launch.new_o(inputs.v) if out is None else out
+            o = _memory.allocate(inputs.v) if out is None else out
             _launch.serve_as_given(_checks.with_flat_parameters(inputs), options, slots, o)
             return o
 
@@ -141,7 +141,7 @@ def _serve(inputs: Inputs, options: Options, slots: Slots, out: Tensor | None) -
     with torch.no_grad():
         inputs = _checks.checked(inputs._replace(initial_state=None), options.state_v_first, options.recurrent)
     _check_out(out, inputs.v)
-    o = _launch.new_o(inputs.v) if out is None else out
+    o = _memory.allocate(inputs.v) if out is None else out
     _operators.serve(inputs._replace(initial_state=pool), options, slots, o)
     return o
 

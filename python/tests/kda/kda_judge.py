@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from tercet.kda import _launch, reference
+from tercet.kda import _memory, reference
 
 INPUTS = ("q", "k", "v", "g", "beta", "A_log", "dt_bias", "initial_state")
 
@@ -23,17 +23,22 @@ _FENCE_BYTES = 1 << 16
 _POISON = 0xFF  # NaN in every float type
 
 
+def allocating_with(allocate):
+    return mock.patch.multiple(_memory, allocate=allocate, LIBRARY_ALLOCATES=False)
+
+
 @contextlib.contextmanager
 def poisoned_memory():
     """Outputs and workspaces start as NaN, between fences that no kernel may touch."""
     buffers = []
 
-    def allocate(like, shape, dtype):
+    def allocate(like, shape=None, dtype=None):
+        shape, dtype = like.shape if shape is None else shape, dtype or like.dtype
         size = math.prod(shape) * dtype.itemsize
         buffers.append(like.new_full((size + 2 * _FENCE_BYTES,), _POISON, dtype=torch.uint8))
         return like.new_empty(0, dtype=dtype).set_(buffers[-1].untyped_storage(), _FENCE_BYTES // dtype.itemsize, shape)
 
-    with mock.patch.object(_launch, "_allocate", allocate):
+    with allocating_with(allocate):
         yield
     assert buffers, "no kernel ran"
     fences = torch.cat([fence for buffer in buffers for fence in (buffer[:_FENCE_BYTES], buffer[-_FENCE_BYTES:])])

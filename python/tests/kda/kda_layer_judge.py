@@ -1,36 +1,14 @@
 """Runs the convolution or the gated norm in poisoned memory, and judges every element against float64."""
 
 import contextlib
-import math
-from unittest import mock
 
 import torch
 from kda_backends import CPU_BF16, CPU_FP32, CUDA_BF16, CUDA_FP16, Backend, on
-
-from tercet.kda import _layer_calls
+from kda_judge import poisoned_memory
 
 on_every_backend = on(
     CPU_FP32, CPU_BF16, Backend("cpu", torch.float16), CUDA_BF16, CUDA_FP16, Backend("cuda", torch.float32)
 )
-
-_FENCE_BYTES = 4096
-_POISON = 0xFF  # NaN in every float type
-
-
-@contextlib.contextmanager
-def poisoned_memory():
-    buffers = []
-
-    def allocate(like, shape, dtype=None):
-        dtype = dtype or like.dtype
-        buffer = like.new_full((math.prod(shape) * dtype.itemsize + 2 * _FENCE_BYTES,), _POISON, dtype=torch.uint8)
-        buffers.append(buffer)
-        return like.new_empty(0, dtype=dtype).set_(buffer.untyped_storage(), _FENCE_BYTES // dtype.itemsize, shape)
-
-    with mock.patch.object(_layer_calls, "allocate", allocate):
-        yield
-    fences = torch.cat([fence for buffer in buffers for fence in (buffer[:_FENCE_BYTES], buffer[-_FENCE_BYTES:])])
-    assert (fences == _POISON).all(), "a kernel wrote outside its outputs or its workspace"
 
 
 def random(backend, *shape, dtype=None):

@@ -2,15 +2,15 @@
 
 import fcntl
 import gc
-from unittest import mock
+import math
 
 import pytest
 import torch
 from kda_backends import CPU_BF16, CUDA_BF16, on
 from kda_cases import PER_SEQUENCE, PER_TOKEN, Case, remembering
-from kda_judge import Verdict, evaluate, exact, limits, run
+from kda_judge import Verdict, allocating_with, evaluate, exact, limits, run
 
-from tercet.kda import _launch, chunk_kda, fused_recurrent_kda
+from tercet.kda import _memory, chunk_kda, fused_recurrent_kda
 
 # The plain gate takes over 1 from the log of the state at each token on average, so 256 tokens forget all of it.
 WARM_UP, TAIL = 256, 256
@@ -108,15 +108,15 @@ def test_a_million_tokens_and_their_gradients_at_twelve_heads(backend):
 def test_more_than_2_to_the_31_elements(backend, gradients):
     gc.collect()
     torch.cuda.empty_cache()
-    allocate = _launch._allocate
+    allocate = _memory.allocate
 
-    def within_budget(like, shape, dtype):
-        total = torch.cuda.memory_allocated() + torch.Size(shape).numel() * dtype.itemsize
+    def within_budget(like, shape=None, dtype=None):
+        total = torch.cuda.memory_allocated() + (like.nbytes if shape is None else math.prod(shape) * dtype.itemsize)
         if total > GPU_BUDGET:
             pytest.skip(f"needs over {total / 2**30:.0f} GiB of GPU memory")
         return allocate(like, shape, dtype)
 
     x = long_input(backend, 2**17 + 1000, heads=128)
     functions = [chunk_kda] if gradients else [chunk_kda, fused_recurrent_kda]
-    with mock.patch.object(_launch, "_allocate", within_budget), torch.autograd.set_multithreading_enabled(False):
+    with allocating_with(within_budget), torch.autograd.set_multithreading_enabled(False):
         check_the_end(backend, x, functions, gradients)

@@ -4,7 +4,7 @@ import kda_cases
 import pytest
 import torch
 
-from tercet.kda._launch import _aligned, _aligned_state
+from tercet.kda._memory import aligned_for_gpu, aligned_state
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
@@ -24,7 +24,7 @@ from tercet.kda._launch import _aligned, _aligned_state
 )
 def test_only_what_the_kernels_cannot_read_is_copied(dtype, layout, in_place, state_in_place):
     x = layout(torch.randn(2, 3, 64, 128).to(dtype))
-    for prepare, expected, unit_axes in ((_aligned, in_place, (3,)), (_aligned_state, state_in_place, (2, 3))):
+    for prepare, expected, unit_axes in ((aligned_for_gpu, in_place, (3,)), (aligned_state, state_in_place, (2, 3))):
         got = prepare(x)
         assert torch.equal(got, x)
         assert (got.data_ptr() == x.data_ptr()) == expected
