@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <string>
 
 #include "cuda/call.h"
 #include "cuda/limits.h"
@@ -17,6 +16,10 @@ namespace {
 constexpr std::int64_t kMostCheckpointBytes = std::int64_t{16} << 30U;
 
 std::int64_t divide_up(std::int64_t count, std::int64_t divisor) { return (count + divisor - 1) / divisor; }
+
+std::int64_t span_slots(const Call& call) {
+  return most_parts(call.problem, call.inputs, span_tokens(call.problem.key_size));
+}
 
 /// Some consecutive key heads, with their value heads.
 class HeadGroup {
@@ -72,8 +75,8 @@ class HeadGroup {
 int key_heads_per_group(const Call& call) {
   const Problem& problem = call.problem;
   const std::int64_t members = problem.value_heads / problem.key_heads;
-  const std::int64_t bytes = 2 * chunk_slots(problem, call.inputs) * members * problem.key_size * problem.value_size *
-                             size_of(call.inputs.q.dtype);
+  const std::int64_t bytes =
+      2 * span_slots(call) * members * problem.key_size * problem.value_size * size_of(call.inputs.q.dtype);
   const std::int64_t most =
       std::min(call.device.multiprocessors / (2 * members), kMostCheckpointBytes / std::max<std::int64_t>(bytes, 1));
   return static_cast<int>(divide_up(problem.key_heads, divide_up(problem.key_heads, std::max<std::int64_t>(most, 1))));
@@ -90,11 +93,14 @@ struct BackwardMemory {
       : schedule(group, Goal::first_states,
                  std::int64_t{2} * (call.options.batch_invariant ? call : group).problem.value_heads, true, arena) {
     const Problem& problem = group.problem;
-    const std::int64_t chunk_channels = chunk_slots(problem, group.inputs) * problem.value_heads * problem.key_size;
-    states = arena.take<std::uint16_t>(chunk_channels * problem.value_size);
-    state_gradients = arena.take<std::uint16_t>(chunk_channels * problem.value_size);
+    const std::int64_t spans = span_slots(group) * problem.value_heads;
+    const std::int64_t key_spans = problem.key_heads == problem.value_heads ? 0 : span_slots(group) * problem.key_heads;
+    states = arena.take<std::uint16_t>(spans * problem.key_size * problem.value_size);
+    state_gradients = arena.take<std::uint16_t>(spans * problem.key_size * problem.value_size);
     residuals = arena.take<std::uint16_t>(problem.batch * problem.tokens * problem.value_heads * problem.value_size);
-    gate_partials = arena.take<float>((2 * chunk_channels) + 1);  // never null, which means "not wanted"
+    remainders = arena.take<std::uint16_t>(spans * kChunk * problem.value_size);
+    group_sums = arena.take<float>(key_spans * 2 * span_tokens(problem.key_size) * problem.key_size);
+    gate_partials = arena.take<float>((spans * 2 * problem.key_size) + 1);  // never null, which means "not wanted"
     bytes = arena.used();
   }
 
@@ -102,19 +108,11 @@ struct BackwardMemory {
   void* states;
   void* state_gradients;
   void* residuals;
+  void* remainders;
+  float* group_sums;
   float* gate_partials;
   std::size_t bytes;
 };
-
-void check_shared_memory(const Call& call) {
-  const int needed = call.device.kernels.gradient_shared_bytes(call.problem.value_heads != call.problem.key_heads);
-  if (needed > call.device.shared_bytes) {
-    refuse("q",
-           "have smaller heads for gradients on a GPU with " + std::to_string(call.device.shared_bytes / 1024) +
-               " KiB of shared memory a block",
-           "K = " + std::to_string(call.problem.key_size));
-  }
-}
 
 void run_group(const Call& group, const OutputGradients& given, const InputGradients& wanted,
                const BackwardMemory& memory, Stream stream) {
@@ -133,14 +131,17 @@ void run_group(const Call& group, const OutputGradients& given, const InputGradi
       .d_v = token_tensor(wanted.v),
       .states = memory.states,
       .state_gradients = memory.state_gradients,
+      .remainders = memory.remainders,
+      .group_sums = memory.group_sums,
       .gate_partials = wanted.a_log.present() || wanted.dt_bias.present() ? memory.gate_partials : nullptr,
       .d_a_log = vector_tensor(wanted.a_log),
       .d_dt_bias = vector_tensor(wanted.dt_bias),
-      .chunk_slots = static_cast<int>(chunk_slots(problem, group.inputs))};
+      .span_slots = static_cast<int>(span_slots(group))};
 
   ScanParams reverse = group.reverse_scan(forward, given);
   forward.result = gradients.residuals;
   forward.checkpoints = memory.states;
+  forward.remainders = memory.remainders;
   reverse.result = gradients.d_v;
   reverse.checkpoints = memory.state_gradients;
   reverse.last_state = state_tensor(wanted.initial_state);
@@ -151,15 +152,13 @@ void run_group(const Call& group, const OutputGradients& given, const InputGradi
   schedule.compose(Task::offset, forward, {}, stream);
   schedule.compose(Task::gradient_offset, reverse, {}, stream);
   schedule.scan(Task::checkpoints, Task::state_gradients, forward, reverse, stream);
-  check_status(group.device.kernels.chunk_gradients(gradients, group.device.shared_bytes, stream),
-               "launch the chunks' gradients");
+  check_status(group.device.kernels.span_gradients(gradients, stream), "launch the spans' gradients");
 }
 
 }  // namespace
 
 std::size_t chunk_backward_workspace_bytes(const Inputs& inputs, const Options& options) {
   const Call call(inputs, options);
-  check_shared_memory(call);
   const Call first = first_group(call);
   return BackwardMemory(call, first, Arena()).bytes;
 }
@@ -168,7 +167,6 @@ void chunk_backward(const Inputs& inputs, const Options& options, const OutputGr
                     const InputGradients& input_gradients, Workspace workspace, Stream stream) {
   const Call call(inputs, options);
   check_cuda_gradients(call.problem, inputs, output_gradients, input_gradients);
-  check_shared_memory(call);
   const Call first = first_group(call);
   check_workspace(workspace, BackwardMemory(call, first, Arena()).bytes);
 

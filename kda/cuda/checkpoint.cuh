@@ -12,9 +12,8 @@ namespace tercet::kda::cuda {
 
 /// `Piece` is uint4, const or not.
 template <int kKeySize, class Piece>
-__device__ __forceinline__ Piece* checkpoint_of(Piece* checkpoints, const Operands& operands, int chunk_slot,
-                                                int head) {
-  return checkpoints + (int64_t{chunk_slot} * operands.value_heads + head) * (kKeySize * operands.value_size / 8);
+__device__ __forceinline__ Piece* checkpoint_of(Piece* checkpoints, const Operands& operands, int span_slot, int head) {
+  return checkpoints + (int64_t{span_slot} * operands.value_heads + head) * (kKeySize * operands.value_size / 8);
 }
 
 template <int kKeySize>

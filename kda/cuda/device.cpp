@@ -10,9 +10,6 @@
 namespace tercet::kda::cuda {
 namespace {
 
-/// What Ada and the smaller Ampere and Blackwell chips give a block.
-constexpr int kLeastSharedBytes = 99 * 1024;
-
 std::atomic<bool>& is_forced() {
   static std::atomic<bool> forced = false;
   return forced;

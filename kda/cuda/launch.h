@@ -12,9 +12,8 @@ struct Portable;
 /// The kernels for one element type, key size and chip. Each instance is compiled from instance.cu.in.
 struct Launchers {
   cudaError_t (*scans)(const ScanGrid&, const ScanParams& forward, const ScanParams& reverse, cudaStream_t);
-  cudaError_t (*chunk_gradients)(const GradientParams&, int most_shared_bytes, cudaStream_t);
+  cudaError_t (*span_gradients)(const GradientParams&, cudaStream_t);
   cudaError_t (*recurrent)(const RecurrentParams&, cudaStream_t);
-  int (*gradient_shared_bytes)(bool grouped_heads);
 };
 
 template <DType kElement, int kKeySize, class Chip>

@@ -65,11 +65,11 @@ void check_head_sizes(const Problem& problem) {
 
 }  // namespace
 
-std::int64_t chunk_slots(const Problem& problem, const Inputs& inputs) {
+std::int64_t most_parts(const Problem& problem, const Inputs& inputs, int tokens) {
   if (inputs.cu_seqlens.present()) {
-    return (problem.tokens / kChunk) + problem.sequences;
+    return (problem.tokens / tokens) + problem.sequences;
   }
-  return problem.sequences * ((problem.tokens + kChunk - 1) / kChunk);
+  return problem.sequences * ((problem.tokens + tokens - 1) / tokens);
 }
 
 Problem check_cuda_inputs(const Inputs& inputs, const Options& options) {
@@ -83,7 +83,7 @@ Problem check_cuda_inputs(const Inputs& inputs, const Options& options) {
   }
   // Each kernel's grid is one-dimensional, and decoding takes two blocks a head.
   const std::int64_t most_slots = kMaxCount / 2 / problem.value_heads;
-  if (problem.sequences > most_slots || chunk_slots(problem, inputs) > most_slots) {
+  if (problem.sequences > most_slots || most_parts(problem, inputs, kChunk) > most_slots) {
     refuse("v", "have fewer than 2^30 chunks of 16 tokens over all heads and sequences",
            std::to_string(problem.sequences) + " sequences and T = " + std::to_string(problem.tokens));
   }

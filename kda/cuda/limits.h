@@ -7,8 +7,8 @@
 
 namespace tercet::kda::cuda {
 
-/// How many chunks' checkpoints the backward pass makes room for; see segment.cuh.
-std::int64_t chunk_slots(const Problem& problem, const Inputs& inputs);
+/// The sequences make no more than this many parts of `tokens` each, wherever their boundaries lie.
+std::int64_t most_parts(const Problem& problem, const Inputs& inputs, int tokens);
 
 Problem check_cuda_inputs(const Inputs& inputs, const Options& options);
 void check_cuda_outputs(const Problem& problem, const Inputs& inputs, const Outputs& outputs, bool recurrent);

@@ -19,6 +19,12 @@ constexpr int kBlockRowBytes = 128;
 /// V is a multiple of this, and is known only at run time.
 constexpr int kMinValueSize = 64;
 
+/// What Ada and the smaller Ampere and Blackwell chips give a block.
+constexpr int kLeastSharedBytes = 99 * 1024;
+
+/// Tokens from one checkpoint of the backward pass to the next: as many as fit that.
+TERCET_HOST_DEVICE constexpr int span_tokens(int key_size) { return key_size > 128 ? kChunk : 2 * kChunk; }
+
 /// How many values of a head one block of a scan can hold.
 TERCET_HOST_DEVICE constexpr int values_per_block(int key_size) { return key_size > 128 ? 64 : 128; }
 
@@ -70,8 +76,7 @@ struct Segment {
   int batch;
   int start;
   int length;
-  int first_chunk_slot;  ///< where its chunks' checkpoints begin
-  int offset;            ///< the sequence's tokens before it
+  int offset;  ///< the sequence's tokens before it
   int piece;
   int pieces;      ///< of its sequence; 0 marks an unused entry of a list
   int piece_slot;  ///< where its summary is kept
@@ -122,8 +127,8 @@ struct PlanParams {
 /// last state to matrix^T dS + gradient_offset.
 enum class Task : std::uint8_t {
   outputs,
-  checkpoints,      ///< every chunk's state and residuals, for the backward pass
-  state_gradients,  ///< from the end: every chunk's state gradient, and the residuals' gradients
+  checkpoints,      ///< each span's first state, and the residuals, for the backward pass
+  state_gradients,  ///< from the end: each span's last state's gradient, and the residuals' gradients
   offset,
   matrix,
   gradient_offset,
@@ -149,7 +154,8 @@ struct ScanParams {
   std::int64_t* first_intermediates;  ///< [N], only for more than a few packed sequences: where each one's begin
   std::int64_t intermediate_capacity;
   int chunks_per_intermediate;
-  void* checkpoints;  ///< [chunk slots, HV, K * V] in q's type, as the scan's registers hold them
+  void* checkpoints;  ///< [span slots, HV, K * V] in q's type, as the scan's registers hold them
+  void* remainders;   ///< likewise [span slots, HV, 16 * V]: what rounding took from a span's first residuals
 };
 
 /// A block for each segment, task, head and part of the values.
@@ -179,9 +185,11 @@ struct GradientParams {
   TokenTensor d_v;  ///< holds the reverse pass's result on entry
   const void* states;
   const void* state_gradients;
-  float* gate_partials;  ///< optional [chunk slots, HV, K, 2]: each chunk's share of d dt_bias and d A_log
+  const void* remainders;
+  float* group_sums;     ///< [span slots, H, 2, span, K], if value heads share a key head: dq and dk so far
+  float* gate_partials;  ///< optional [span slots, HV, K, 2]: each span's share of d dt_bias and d A_log
   VectorTensor d_a_log, d_dt_bias;
-  int chunk_slots;
+  int span_slots;
 };
 
 struct RecurrentParams {

@@ -15,7 +15,7 @@ Schedule::Schedule(const Call& call, Goal goal, std::int64_t walks, bool has_rev
   const SplitRule rule{static_cast<int>(call.device.multiprocessors / blocks), call.options.batch_invariant,
                        !has_reverse};
 
-  const std::int64_t chunks = chunk_slots(problem, call.inputs);
+  const std::int64_t chunks = most_parts(problem, call.inputs, kChunk);
   const bool is_packed = call.inputs.cu_seqlens.present();
   std::int64_t pieces = 0;
   if (is_packed) {

@@ -16,18 +16,14 @@ __device__ __forceinline__ int boundary(const Operands& operands, int index) {
   return static_cast<int>(min(max(value, int64_t{0}), int64_t{operands.tokens}));
 }
 
-/// A packed sequence's chunk slots start at start / kChunk + sequence. That wastes at most one slot a sequence, and
-/// needs no prefix sum.
 __device__ __forceinline__ Segment segment_of_sequence(const Operands& operands, int sequence) {
   Segment segment{.sequence = sequence, .pieces = 1};
   if (operands.cu_seqlens.data == nullptr) {
     segment.batch = sequence;
     segment.length = operands.tokens;
-    segment.first_chunk_slot = sequence * segment.chunks();
   } else {
     segment.start = boundary(operands, sequence);
     segment.length = max(boundary(operands, sequence + 1) - segment.start, 0);
-    segment.first_chunk_slot = segment.start / kChunk + sequence;
   }
   return segment;
 }
@@ -36,7 +32,6 @@ __device__ __forceinline__ Segment piece_of(Segment sequence, const Split& split
   const int offset = piece * split.piece_chunks * kChunk;
   sequence.start += offset;
   sequence.length = min(sequence.length - offset, split.piece_chunks * kChunk);
-  sequence.first_chunk_slot += offset / kChunk;
   sequence.offset = offset;
   sequence.piece = piece;
   sequence.pieces = split.pieces;
@@ -74,15 +69,28 @@ __device__ __forceinline__ Segment segment_in_list(const Operands& operands, con
                   index - of_owner(first), of_owner(first_slot));
 }
 
-/// The last segment that starts at or before a chunk slot. The slot may be a wasted one, outside that segment.
-__device__ __forceinline__ Segment segment_of_chunk_slot(const Operands& operands, int slot) {
-  if (operands.cu_seqlens.data == nullptr) {
-    return segment_of_sequence(operands, slot / ((operands.tokens + kChunk - 1) / kChunk));
-  }
+template <int kSpan>
+__device__ __forceinline__ int spans_in(int tokens) {
+  return (static_cast<unsigned>(tokens) + kSpan - 1) / kSpan;
+}
+
+/// Where a segment's checkpoints begin. Packed, this wastes at most one slot a sequence, and needs no prefix sum.
+template <int kSpan>
+__device__ __forceinline__ int first_span_slot(const Operands& operands, const Segment& segment) {
+  static_assert(SplitRule::kPieceAlignment * kChunk % kSpan == 0, "pieces begin where spans do");
+  const int stride = operands.cu_seqlens.data == nullptr ? spans_in<kSpan>(operands.tokens) : 1;
+  return segment.start / kSpan + segment.sequence * stride;
+}
+
+/// The last sequence that starts at or before a slot. The slot may be a wasted one, outside that sequence.
+template <int kSpan>
+__device__ __forceinline__ Segment sequence_of_span_slot(const Operands& operands, int slot) {
+  if (operands.cu_seqlens.data == nullptr)
+    return segment_of_sequence(operands, slot / spans_in<kSpan>(operands.tokens));
   int low = 0;
   for (int high = operands.sequences; high - low > 1;) {
     const int middle = low + (high - low) / 2;
-    (boundary(operands, middle) / kChunk + middle <= slot ? low : high) = middle;
+    (boundary(operands, middle) / kSpan + middle <= slot ? low : high) = middle;
   }
   return segment_of_sequence(operands, low);
 }

@@ -29,6 +29,13 @@ __device__ __forceinline__ int unhoistable_lane_index() {
   return lane;
 }
 
+__device__ __forceinline__ int unhoistable_thread_index() {
+  int thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  __builtin_assume(thread >= 0 && thread < 1024);
+  return thread;
+}
+
 /// The shuffle tells the compiler that every lane has the same value.
 __device__ __forceinline__ int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
 
@@ -116,6 +123,21 @@ __device__ __forceinline__ void mma_narrow(float* sums, uint32_t a_top, uint32_t
     TERCET_MMA("bf16");
   }
 #undef TERCET_MMA
+}
+
+/// Tensor cores ignore a tf32's last 13 bits, so adding half a unit rounds. cvt takes four instructions to spare a NaN,
+/// which here may become zero; it also reaches the results by float32 paths.
+__device__ __forceinline__ float round_to_tf32(float value) { return __uint_as_float(__float_as_uint(value) + 0x1000); }
+
+/// sums (16 x 8) += a (16 x 8) b^T in tf32. Both are laid out as results are, so `b_even` and `b_odd` are columns
+/// 2 (lane % 4) and the next of row lane / 4. The instruction numbers columns otherwise, which no sum notices.
+__device__ __forceinline__ void mma_tf32(float (&sums)[4], const float (&a)[4], float b_even, float b_odd) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(__float_as_uint(a[0])), "r"(__float_as_uint(a[2])), "r"(__float_as_uint(a[1])), "r"(__float_as_uint(a[3])),
+        "r"(__float_as_uint(b_even)), "r"(__float_as_uint(b_odd)));
 }
 
 /// Gives each lane the diagonal element of its row, from the two floats that it holds of an 8 x 8 block.

@@ -37,8 +37,11 @@ class StateScan {
   using Writes = typename Chip::template Operand<T, kChunk, kKeySize>;
   using Rounded = uint32_t[kKeySize / 4];
 
-  /// Where keys repeat, gradients are small differences of large terms. The backward passes are bound by memory, so
-  /// they spend a second product on the rounding error of each operand that matters there.
+  static constexpr int kSpanChunks = span_tokens(kKeySize) / kChunk;
+  static constexpr int kEntry = kPass == Pass::reverse ? kSpanChunks - 1 : 0;  ///< a whole span's first chunk walked
+
+  /// Where keys repeat, gradients are small differences of large terms. So the backward passes
+  /// spend a second product on the rounding error of each operand that matters there.
   static constexpr bool kDoublesPrecision = kPass != Pass::forward;
 
   __device__ __forceinline__ void take_steps(RingCursor<Variant>& ring, int first_step, int end_step) {
@@ -50,7 +53,8 @@ class StateScan {
       const int chunk = walk_.chunk_at<kPass>(step);
       Rounded rounded;
       pack<T>(state_, rounded);
-      if (kPass != Pass::forward && stores) store_checkpoint(chunk, rounded);
+      const bool enters_span = kPass != Pass::forward && stores && (step == 0 || chunk % kSpanChunks == kEntry);
+      if (enters_span) store_checkpoint(chunk, rounded);
 
       ring.wait_until_prepared();
       Chip::finish_products(state_);  // none is in flight, but unless told so here ptxas serialises the step
@@ -62,6 +66,7 @@ class StateScan {
       }
       store_result(result, results + chunk * kChunk * params_.result.token_stride,
                    stores ? segment_.tokens_in(chunk) : 0);
+      if (kPass == Pass::checkpoint && enters_span) store_remainder(chunk, result);
       Chip::finish_products(state_);
       if constexpr (kDefersFirstDecay<T, kPass>) decay_state(ring.slot().first_decay);
       ring.release();
@@ -205,9 +210,22 @@ class StateScan {
     if (token < tokens) *reinterpret_cast<uint4*>(destination) = row;
   }
 
+  __device__ __forceinline__ int span_slot(int chunk) const {
+    return first_span_slot<kSpanChunks * kChunk>(params_.operands, segment_) + chunk / kSpanChunks;
+  }
+
+  __device__ __forceinline__ void store_remainder(int chunk, const FloatTile& residuals) const {
+    PackedTile tile;
+    pack<T>(residuals, tile);
+    pack_remainder<T>(residuals, tile, tile);
+    uint4* const tiles =
+        checkpoint_of<kChunk>(static_cast<uint4*>(params_.remainders), params_.operands, span_slot(chunk), walk_.head);
+    __stcs(tiles + checkpoint_tile<kChunk>(first_value() / 16, 0) + lane_, uint4{tile[0], tile[1], tile[2], tile[3]});
+  }
+
   __device__ __forceinline__ void store_checkpoint(int chunk, const Rounded& rounded) const {
     uint4* const tiles = checkpoint_of<kKeySize>(static_cast<uint4*>(params_.checkpoints), params_.operands,
-                                                 segment_.first_chunk_slot + chunk, walk_.head);
+                                                 span_slot(chunk), walk_.head);
 #pragma unroll
     for (int step = 0; step < kKeySize / 16; ++step) {
       __stcs(tiles + checkpoint_tile<kKeySize>(first_value() / 16, step) + lane_,
@@ -229,17 +247,33 @@ class StateScan {
     }
   }
 
+  /// The same with two keys at a time, where they are adjacent: one at a time would use half of each sector.
+  template <class Visit>
+  __device__ __forceinline__ bool visit_state_pairs(const HeadState<float>& tensor, Visit visit) {
+    if (tensor.data == nullptr || tensor.key_stride != 1) return false;
+    float* const row = tensor.at(lane_ % 4 * 2, first_value() + lane_ / 4);
+#pragma unroll
+    for (int i = 0; i < kKeySize / 2; i += 2) {
+      visit(*reinterpret_cast<float2*>(row + i % 4 / 2 * 8 * tensor.value_stride + i / 4 * 8), state_[i],
+            state_[i + 1]);
+    }
+    return true;
+  }
+
   __device__ __forceinline__ void load_first_state() {
     if (kPass == Pass::checkpoint && walk_.task == Task::matrix) {
       const int diagonal = first_value() + lane_ / 4 - lane_ % 4 * 2;
 #pragma unroll
       for (int i = 0; i < kKeySize / 2; ++i) state_[i] = i / 4 * 8 + i % 2 - i % 4 / 2 * 8 == diagonal ? 1 : 0;
     } else {
-      visit_state(walk_.first_state(params_), [](float* stored, float& held) { held = *stored; });
+      const HeadState<float> tensor = walk_.first_state(params_);
+      if (visit_state_pairs(tensor, [](float2 stored, float& x, float& y) { x = stored.x, y = stored.y; })) return;
+      visit_state(tensor, [](float* stored, float& held) { held = *stored; });
     }
   }
 
   __device__ __forceinline__ void store_state(const HeadState<float>& tensor) {
+    if (visit_state_pairs(tensor, [](float2& stored, float x, float y) { stored = {x, y}; })) return;
     visit_state(tensor, [](float* stored, float held) { *stored = held; });
   }
 

@@ -18,7 +18,6 @@ _CPU_TYPES = (torch.float32, torch.bfloat16)
 _KERNEL_FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _INDEX_TYPES = (torch.int64, torch.int32)
 _MAX_HEAD_SIZE = 256
-_LEAST_SHARED_BYTES = 99 * 1024  # for a block, on Ada and the smaller Ampere and Blackwell GPUs
 _REQUIRED = Inputs._fields[:5]
 
 
@@ -98,15 +97,6 @@ def check_host_copy(cu_seqlens_cpu: Tensor, cu_seqlens: Tensor, q: Tensor) -> No
         raise ValueError("cu_seqlens_cpu must hold the same values as cu_seqlens")
 
 
-def has_room_for_wide_keys(device: torch.device) -> bool:
-    shared_bytes: int = torch.cuda.get_device_properties(device).shared_memory_per_block_optin
-    return shared_bytes > _LEAST_SHARED_BYTES and not _native.is_portable_forced()
-
-
-def _needs_gradients(inputs: Inputs) -> bool:
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
-
-
 def _check_kinds(inputs: Inputs) -> None:
     device = getattr(inputs.q, "device", None)
     for name, x in zip(Inputs._fields, inputs, strict=True):
@@ -175,10 +165,6 @@ def _check_support(inputs: Inputs, pads: bool) -> None:
             _unsupported_heads(key_size, value_size, "on a GPU this function takes 64, 128 or 256, and for v also 192")
         if not torch.compiler.is_compiling():  # a compiled call finds out when it runs
             _native.require_gpu(q.get_device())
-            if key_size > 128 and _needs_gradients(inputs) and not has_room_for_wide_keys(q.device):
-                _unsupported_heads(
-                    key_size, value_size, "this GPU lacks the shared memory for gradients of keys over 128"
-                )
     elif q.is_cpu:
         if dtype not in _CPU_TYPES:
             raise UnsupportedError("dtype", f"q is {dtype}; on the CPU it must be float32 or bfloat16")

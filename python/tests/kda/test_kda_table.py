@@ -6,7 +6,7 @@ from kda_backends import BACKENDS, CPU_BF16, CPU_FP32, CUDA_BF16, CUDA_FP16, on
 from kda_cases import CASES, HARD, SCHEDULES
 from kda_judge import Verdict, exact, limits, run
 
-from tercet.kda import UnsupportedError, _checks, _native, chunk_kda, fused_recurrent_kda
+from tercet.kda import _native, chunk_kda, fused_recurrent_kda
 
 GATE_GRADIENTS = ("dg", "dA_log", "ddt_bias")
 
@@ -31,11 +31,7 @@ def check(backend, case):
     if case.decodes_on(backend):
         verdict.compare("decode", run(fused_recurrent_kda, x, gradients=False), want)
     verdict.compare("prefill", run(chunk_kda, x, gradients=False), want)
-    if backend.device == "cuda" and case.sizes[0] > 128 and not _checks.has_room_for_wide_keys(x["q"].device):
-        with pytest.raises(UnsupportedError, match="shared memory"):
-            run(chunk_kda, x)
-    else:
-        verdict.compare("train", run(chunk_kda, x), want, gate_gradient_norms(case, backend))
+    verdict.compare("train", run(chunk_kda, x), want, gate_gradient_norms(case, backend))
     verdict.settle()
 
 

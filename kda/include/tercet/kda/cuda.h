@@ -8,9 +8,9 @@ struct CUstream_st;
 
 // Kimi Delta Attention on the current CUDA device, which must have compute capability 8.0 or later.
 //
-// q's type is bfloat16 or float16, K is 64, 128 or 256, and V is 64, 128, 192 or 256. Gradients at K = 256 need a GPU
-// with over 99 KiB of shared memory a block. In q, k, v, g, o and their gradients the last stride is 1, and the pointer
-// and the other strides are multiples of 16 bytes. The same holds for a state, along either of its last two dimensions.
+// q's type is bfloat16 or float16, K is 64, 128 or 256, and V is 64, 128, 192 or 256. In q, k, v, g, o and their
+// gradients the last stride is 1, and the pointer and the other strides are multiples of 16 bytes. The same holds for a
+// state, along either of its last two dimensions.
 // Anything else throws std::invalid_argument, naming the argument; a CUDA error throws std::runtime_error.
 //
 // No call allocates, synchronises or reads device memory from the host, so CUDA graphs can capture them all. The values

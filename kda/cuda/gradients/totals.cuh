@@ -3,26 +3,26 @@
 #include "cuda/ptx/warp.cuh"
 #include "cuda/segment.cuh"
 
-// The end of the backward pass, a block to a value head: the gradients that belong to no one chunk.
+// The end of the backward pass, a block to a value head: the gradients that belong to no one span.
 
 namespace tercet::kda::cuda {
 
 constexpr int kTotalsThreads = 1024;
 
 template <int kKeySize>
-__device__ __forceinline__ float* gate_partials_of(const GradientParams& params, int chunk_slot, int head) {
-  return params.gate_partials + (int64_t{chunk_slot} * params.operands.value_heads + head) * 2 * kKeySize;
+__device__ __forceinline__ float* gate_partials_of(const GradientParams& params, int span_slot, int head) {
+  return params.gate_partials + (int64_t{span_slot} * params.operands.value_heads + head) * 2 * kKeySize;
 }
 
 /// Thread c stores channel c.
 template <int kKeySize>
-__device__ __forceinline__ void store_gate_partials(const GradientParams& params, int chunk_slot, int head,
+__device__ __forceinline__ void store_gate_partials(const GradientParams& params, int span_slot, int head,
                                                     float d_dt_bias, float d_a_log) {
   if (params.gate_partials == nullptr) return;
-  reinterpret_cast<float2*>(gate_partials_of<kKeySize>(params, chunk_slot, head))[threadIdx.x] = {d_dt_bias, d_a_log};
+  reinterpret_cast<float2*>(gate_partials_of<kKeySize>(params, span_slot, head))[threadIdx.x] = {d_dt_bias, d_a_log};
 }
 
-/// Adds the chunks' shares in a fixed order, so that the result is the same from run to run.
+/// Adds the spans' shares in a fixed order, so that the result is the same from run to run.
 template <int kKeySize>
 __device__ __forceinline__ void sum_gate_partials(const GradientParams& params, int head) {
   constexpr int kRows = kTotalsThreads / kKeySize;
@@ -30,7 +30,7 @@ __device__ __forceinline__ void sum_gate_partials(const GradientParams& params, 
   const int row = threadIdx.x / kKeySize, channel = threadIdx.x % kKeySize;
   float2 sum{};
 #pragma unroll 8
-  for (int slot = row; slot < params.chunk_slots; slot += kRows) {
+  for (int slot = row; slot < params.span_slots; slot += kRows) {
     const float2 share = reinterpret_cast<const float2*>(gate_partials_of<kKeySize>(params, slot, head))[channel];
     sum.x += share.x, sum.y += share.y;
   }
