@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import importlib
 import os
+import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -24,6 +25,8 @@ _DRAFTS = 4
 _MIXED_SHARES = (1300, 547, 2048, 963, 271, 3063)
 _HOST_CALLS = 200
 _GRAPH_CALLS = 10
+_PROFILED_CALLS = 10
+_ROUNDS = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,45 +134,43 @@ def fla_layer(config: Config) -> Any:
     )
 
 
-def layer_times(layer: torch.nn.Module, x: Tensor, *arguments: Any, train: bool) -> list[float]:
-    """Milliseconds of a prefill, then of a forward and a backward pass."""
-    with torch.no_grad():
-        times = [median_ms(lambda: layer(x, *arguments), x.device)]
-    if train:
-        leaves, grad_y = [x, *layer.parameters()], torch.randn_like(_first(layer(x, *arguments)))
-        times.append(median_ms(lambda: torch.autograd.grad(_first(layer(x, *arguments)), leaves, grad_y), x.device))
-    return times
+def kernel_ms(call: Call) -> tuple[float, float]:
+    """A GPU's time in one call's matrix products and in its other kernels, without any wait for the host."""
+    with torch.profiler.profile() as profile:
+        for _ in range(_PROFILED_CALLS):
+            call()
+        torch.cuda.synchronize()
+    events = profile.key_averages()
+    products = sum(event.device_time_total for event in events if event.key in ("aten::mm", "aten::addmm"))
+    kernels = sum(event.device_time_total for event in events if event.device_type == torch.autograd.DeviceType.CUDA)
+    return products / _PROFILED_CALLS / 1e3, (kernels - products) / _PROFILED_CALLS / 1e3
 
 
-def projection_times(layer: torch.nn.Module, x: Tensor, train: bool) -> list[float]:
-    """What the layer would take if all but its matrix products were free."""
-    linears = [module for module in layer.modules() if isinstance(module, torch.nn.Linear)]
-    inputs = [x.new_empty(*x.shape[:2], linear.in_features).normal_().requires_grad_() for linear in linears]
-    with torch.no_grad():
-        times = [median_ms(lambda: [linear(x) for linear, x in zip(linears, inputs, strict=True)], x.device)]
-    if train:
-        leaves = [*inputs, *(linear.weight for linear in linears)]
-        given = [x.new_empty(*x.shape[:2], linear.out_features).normal_() for linear in linears]
-
-        def step() -> object:
-            return torch.autograd.grad([linear(x) for linear, x in zip(linears, inputs, strict=True)], leaves, given)
-
-        times.append(median_ms(step, x.device))
-    return times
+def layer_step(layer: torch.nn.Module, x: Tensor, arguments: Sequence[Any], train: bool) -> Call:
+    if not train:
+        return torch.no_grad()(lambda: layer(x, *arguments))
+    leaves, grad_y = [x, *layer.parameters()], torch.randn_like(x)
+    return lambda: torch.autograd.grad(layer(x, *arguments)[0], leaves, grad_y)
 
 
 def report_layer(name: str, tokens: int, device: torch.device, train: bool) -> None:
     config = preset(name, kda_low_rank_gate=True)  # as in FLA's layer, so that both multiply the same matrices
     x = torch.randn(1, tokens, config.width, dtype=torch.bfloat16, device=device, requires_grad=True)
     with device:
-        ours, theirs = DeltaAttention(config), fla_layer(config) if device.type == "cuda" else None
-    times = [layer_times(ours.bfloat16(), x, Layout([tokens], [0], device), None, False, train=train)]
-    times.append(projection_times(ours, x, train))
-    if theirs is not None:
-        times.append(layer_times(theirs.bfloat16(), x, train=train))
-    for label, (ms, floor, *peer) in zip(("prefill", "forward + backward"), zip(*times, strict=True), strict=False):
-        comparison = f"; FLA's {peer[0]:.2f} ms, {peer[0] / ms:.2f} times as long" if peer else ""
-        print(f"layer of {name}, {label}: {ms:.2f} ms; its projections alone {floor:.2f} ms{comparison}")
+        layers = {"ours": (DeltaAttention(config), [Layout([tokens], [0], device), None, False])}
+        if device.type == "cuda" and (theirs := fla_layer(config)) is not None:
+            layers["FLA's"] = theirs, []
+    for backward in (False, True) if train else (False,):
+        steps = {owner: layer_step(layer.bfloat16(), x, given, backward) for owner, (layer, given) in layers.items()}
+        # They take turns, since a GPU's clock falls as it warms.
+        rounds = [[median_ms(step, device) for step in steps.values()] for _ in range(_ROUNDS)]
+        times = [statistics.median(of_layer) for of_layer in zip(*rounds, strict=True)]
+        print(f"layer of {name}, {'forward + backward' if backward else 'prefill'}")
+        for (owner, step), ms in zip(steps.items(), times, strict=True):
+            line = f"  {owner:6}{ms:7.2f} ms, {ms / times[0]:.2f} times ours"
+            if x.is_cuda:
+                line += "; kernels: {:.2f} in matrix products, {:.2f} in the rest".format(*kernel_ms(step))
+            print(line)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
