@@ -159,9 +159,11 @@ def _try_as_given(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | No
     if inputs.cu_seqlens is not None and inputs.cu_seqlens.numel() < 2:  # the library allows no sequences, for servers
         return None
     try:
-        return _launch.forward_as_given(_checks.with_flat_parameters(inputs), options)[:2]
+        inputs = _checks.with_flat_parameters(inputs)
+        results = _launch.forward_as_given(inputs, options)
     except Exception:  # the checks that follow convert the call, or name its fault
         return None
+    return _operators.recorded(inputs, options, results)[:2]
 
 
 def _read_extra_keywords(kwargs: dict[str, Any], state_v_first: bool) -> bool:

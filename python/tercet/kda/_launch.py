@@ -27,8 +27,11 @@ def new_outputs(inputs: Inputs, options: Options) -> ForwardResults:
     return _memory.allocate(v), final_state, intermediate_states
 
 
-def new_gradients(inputs: Inputs) -> list[Tensor | None]:
-    return [None if x is None else _memory.allocate(x) for x in inputs[:-1]]
+def new_gradients(inputs: Inputs, interleaved: bool = False) -> list[Tensor | None]:
+    """`interleaved` makes those of q, k and v the thirds of one [B, T, 3, H, K] tensor."""
+    shape = inputs.q.shape
+    thirds = _memory.allocate(inputs.q, (*shape[:2], 3, *shape[2:])).unbind(2) if interleaved else ()
+    return [*thirds, *(None if x is None else _memory.allocate(x) for x in inputs[len(thirds) : -1])]
 
 
 def forward(inputs: Inputs, options: Options) -> ForwardResults:
@@ -57,11 +60,13 @@ def serve_as_given(inputs: Inputs, options: Options, slots: Slots, out: Tensor) 
     _run(_native.library().serve, inputs, options, *slots, out)
 
 
-def backward(inputs: Inputs, options: Options, grad_o: Tensor, grad_state: Tensor | None) -> list[Tensor | None]:
+def backward(
+    inputs: Inputs, options: Options, grad_o: Tensor, grad_state: Tensor | None, interleaved: bool = False
+) -> list[Tensor | None]:
     """Returns the gradient of each input but cu_seqlens; None for an absent one."""
     if inputs.q.is_cuda:
         grad_o, grad_state = aligned_for_gpu(grad_o), aligned_state(grad_state)
-    gradients = new_gradients(inputs)
+    gradients = new_gradients(inputs, interleaved)
     _run(_native.library().backward, _in_gpu_layout(inputs), options, grad_o, grad_state, *gradients)
     return gradients
 

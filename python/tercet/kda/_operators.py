@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 from tercet.kda import _launch
 from tercet.kda._arguments import Inputs, Options, Slots
 
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _INPUTS = len(Inputs._fields)
 _BATCH_INVARIANT = Options._fields.index("batch_invariant")
 # Exported programs store these arguments, so a new one goes last and has a default.
@@ -23,7 +24,7 @@ _CALL_SCHEMA = (
 
 def forward(inputs: Inputs, options: Options) -> _launch.ForwardResults:
     if is_plain(inputs):
-        return _launch.forward(inputs, options)
+        return recorded(inputs, options, _launch.forward(inputs, options))
     o, final_state, intermediate_states = torch.ops.tercet.kda_forward.default(*join(inputs, options))
     return (
         o,
@@ -40,19 +41,25 @@ def serve(inputs: Inputs, options: Options, slots: Slots, out: Tensor) -> None:
             torch.ops.tercet.kda_serve.default(out, *slots, *join(inputs, options))
 
 
-def is_plain(inputs: Inputs) -> bool:
-    """Whether a call is eager inference on plain memory, which does without the dispatcher and saves its time."""
-    if torch.compiler.is_compiling() or forward_ad._current_level >= 0:
+def is_plain(inputs: Sequence[Any]) -> bool:
+    """Whether a call is eager and on plain memory, which does without the dispatcher and saves its time."""
+    if torch.compiler.is_compiling() or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
         return False
-    q = inputs.q
-    if type(q) is not Tensor or q.is_meta or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+    q = inputs[0]
+    if type(q) not in _PLAIN_TYPES or q.is_meta or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
         return False
-    recording = torch.is_grad_enabled()
-    for x in inputs:
+    for x in inputs:  # noqa: SIM110 - a generator takes twice as long
         # A negated view keeps its sign outside its memory, and the dispatcher applies it.
-        if x is not None and (not isinstance(x, Tensor) or x.is_neg() or (recording and x.requires_grad)):
+        if x is not None and (type(x) not in _PLAIN_TYPES or x.is_neg()):
             return False
     return True
+
+
+def recorded(inputs: Inputs, options: Options, results: _launch.ForwardResults) -> _launch.ForwardResults:
+    """Tells autograd of a plain call."""
+    if torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs):
+        results = _Recorded.apply(*inputs, options, results)  # type: ignore[no-untyped-call]
+    return results
 
 
 def join(inputs: Inputs, options: Options) -> tuple[Any, ...]:
@@ -100,16 +107,41 @@ def _save_inputs(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> N
     ctx.mark_non_differentiable(*output[2 if ctx.options.output_final_state else 1 :])
 
 
+def _are_thirds(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether each token's q, k and v lie side by side, as one projection leaves them."""
+    row_bytes = q.shape[2] * q.shape[3] * q.itemsize
+    return q.shape == v.shape and k.data_ptr() - q.data_ptr() == row_bytes == v.data_ptr() - k.data_ptr()
+
+
+def _has_memory(gradient: Tensor | None) -> bool:
+    """Autograd may pass a batch of gradients, or a zero without elements."""
+    return gradient is None or (torch._C._has_storage(gradient) and not gradient._is_zerotensor())
+
+
 @torch.autograd.function.once_differentiable
 def _differentiate(ctx: Any, grad_o: Tensor | None, grad_state: Tensor | None, _: Tensor | None) -> tuple[Any, ...]:
     inputs, options = Inputs(*ctx.saved_tensors), ctx.options
-    gradients = torch.ops.tercet.kda_backward.default(
-        torch.zeros_like(inputs.v) if grad_o is None else grad_o,
-        grad_state if options.output_final_state else None,
-        *join(inputs, options),
-    )
+    given = torch.zeros_like(inputs.v) if grad_o is None else grad_o, grad_state if options.output_final_state else None
+    if is_plain((*inputs, *given)) and _are_thirds(*inputs[:3]) and all(map(_has_memory, given)):
+        # Laid out like their inputs, the three go on as one without a copy. An operator's results cannot share memory.
+        gradients = _launch.backward(inputs, options, *given, interleaved=True)
+    else:
+        gradients = torch.ops.tercet.kda_backward.default(*given, *join(inputs, options))
     wanted = [x if needed else None for x, needed in zip(gradients, ctx.needs_input_grad, strict=False)]
     return *wanted, *(None for _ in ctx.needs_input_grad[len(wanted) :])
+
+
+class _Recorded(torch.autograd.Function):
+    """The operator's own autograd wrapper takes 200 us a call, most of it to read the schema."""
+
+    @staticmethod
+    def forward(ctx: Any, *call: Any) -> Any:
+        *inputs, ctx.options, results = call
+        ctx.save_for_backward(*inputs)
+        ctx.set_materialize_grads(False)
+        return results
+
+    backward = staticmethod(_differentiate)
 
 
 torch.library.define("tercet::kda_forward", f"({_CALL_SCHEMA}) -> (Tensor, Tensor, Tensor)")

@@ -2,15 +2,16 @@
 
 import functools
 import inspect
+from unittest import mock
 
 import pytest
 import torch
-from kda_backends import CPU_FP32, on_each_device, on_every_backend
+from kda_backends import CPU_FP32, CUDA_BF16, on, on_each_device, on_every_backend
 from kda_cases import NOTHING_FUSED, remembering
 from kda_judge import INPUTS, Verdict, assert_within_limits, evaluate, exact, keywords, limits, poisoned_memory, run
 from torch.utils.checkpoint import checkpoint
 
-from tercet.kda import chunk_kda, fused_recurrent_kda, reference
+from tercet.kda import _memory, chunk_kda, fused_recurrent_kda, reference
 
 both_functions = pytest.mark.parametrize("function", [chunk_kda, fused_recurrent_kda], ids=["chunk", "recurrent"])
 
@@ -130,6 +131,41 @@ def test_one_input_alone_may_need_a_gradient(name):
     x[name].requires_grad_()
     torch.autograd.backward(chunk_kda(**keywords(x)), (x["grad_o"], x["grad_state"]))
     assert_within_limits(CPU_FP32, {f"d{name}": x[name].grad}, exact(x))
+
+
+@on_each_device
+def test_thirds_of_one_tensor_get_their_gradients_in_one_tensor(backend):
+    x = remembering("", tokens=70, batch=2, heads=(2, 2)).build(backend)
+    thirds = torch.stack([x[name] for name in "qkv"], 2).requires_grad_().unbind(2)
+    o, _ = chunk_kda(**keywords(x) | dict(zip("qkv", thirds, strict=True)))
+    got = torch.autograd.grad(o, thirds, x["grad_o"], retain_graph=True)
+    want = evaluate(chunk_kda, x | {"grad_state": None})
+    assert_same(got[0]._base, torch.stack([want["dq"], want["dk"], want["dv"]], 2))
+    batched = torch.autograd.grad(o, thirds, torch.stack([x["grad_o"]] * 2), is_grads_batched=True)
+    assert_same([gradient[1] for gradient in batched], got)
+
+
+@on_each_device
+def test_the_library_finds_its_own_workspace(backend):
+    x = remembering("", tokens=(3,) * 40).build(backend)
+    with mock.patch.object(_memory, "allocate", wraps=_memory.allocate) as allocate:
+        got = evaluate(chunk_kda, x)
+    assert [call for call in allocate.call_args_list if torch.uint8 in call.args[2:]] == []
+    assert_same(got, run(chunk_kda, x))
+
+
+@on(CUDA_BF16)
+def test_a_workspace_that_does_not_fit_is_pytorchs_own_error(backend):
+    x = remembering("", tokens=1 << 16, heads=(8, 8)).build(backend)
+    torch.cuda.empty_cache()
+    room = torch.cuda.memory_reserved() + 6 * x["q"].nbytes  # for o and the gradients
+    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
+    try:
+        with pytest.raises(torch.OutOfMemoryError):
+            evaluate(chunk_kda, x)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert evaluate(chunk_kda, x)["dq"].isfinite().all()
 
 
 def test_activation_checkpointing():
