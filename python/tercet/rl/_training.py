@@ -70,8 +70,9 @@ def train(
     policy = TercetPolicy(base, max_tokens=options.max_tokens, device=device)
     if not is_for_chat(base):
         _note(f"the model in {base} is not fine-tuned, so it may never call the tool; see tercet finetune")
-    trained_on = {(task.instruction, task.machine) for task in tasks}
-    if seen := sum((task.instruction, task.machine) in trained_on for task in heldout):
+    asked = {task.instruction for task in heldout}
+    trained_on = {(task.instruction, task.machine) for task in tasks if task.instruction in asked}
+    if seen := len(trained_on) and sum((task.instruction, task.machine) in trained_on for task in heldout):
         _note(f"{seen:,} of the {len(heldout):,} held-out tasks are also trained on")
     start = time.perf_counter()
     with _rollouts(policy, base, [*tasks, *heldout], options) as rollouts:
