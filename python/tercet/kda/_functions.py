@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tercet.kda import _checks, _context_parallel, _launch, _operators, _padding
 from tercet.kda._arguments import Inputs, Options
+from tercet.kda._eager import is_plain
 from tercet.kda._errors import UnsupportedError
 from tercet.kda._options import make_options, read_state_layout
 
@@ -154,7 +155,7 @@ def fused_recurrent_kda(
 
 def _try_as_given(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None] | None:
     """Most calls need no conversion, and the library checks them in a tenth of the time that Python takes."""
-    if not _operators.is_plain(inputs):
+    if not is_plain(inputs):
         return None
     if inputs.cu_seqlens is not None and inputs.cu_seqlens.numel() < 2:  # the library allows no sequences, for servers
         return None

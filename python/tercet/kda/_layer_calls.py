@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 
 from tercet import native
 from tercet.kda import _memory, _native
+from tercet.kda._eager import is_plain
 from tercet.kda._errors import UnsupportedError
 
 _FLOAT_TYPES = (torch.bfloat16, torch.float32, torch.float16)
@@ -32,8 +33,7 @@ def library() -> SimpleNamespace:
 
 def needs_dispatcher(names: Sequence[str], tensors: Sequence[Any], required: int) -> bool:
     """Checks that these are tensors, of which the first is x. Plain eager inference saves the dispatcher's time."""
-    compiling, recording = torch.compiler.is_compiling(), torch.is_grad_enabled()
-    needed = compiling
+    recording, needs_gradients = torch.is_grad_enabled(), False
     for index, tensor in enumerate(tensors):
         if tensor is None and index >= required:
             continue
@@ -44,16 +44,13 @@ def needs_dispatcher(names: Sequence[str], tensors: Sequence[Any], required: int
         if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
             message = f"{names[index]} has a tangent; forward-mode differentiation is not supported"
             raise UnsupportedError("forward-ad", message)
-        # A negated view keeps its sign outside its memory, and the dispatcher applies it.
-        needed = needed or (recording and tensor.requires_grad) or tensor.is_neg()
+        needs_gradients = needs_gradients or (recording and tensor.requires_grad)
     x = tensors[0]
     if x.dtype not in _FLOAT_TYPES:
         raise UnsupportedError("dtype", f"x is {x.dtype}; it must be float32, bfloat16 or float16")
     if not (x.is_cuda or x.is_cpu or x.is_meta):
         raise UnsupportedError("device", f"x is on {x.device}; it must be on the CPU or a CUDA device")
-    return bool(
-        needed or type(x) is not Tensor or x.is_meta or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()
-    )
+    return needs_gradients or not is_plain(tensors)
 
 
 def in_float32(name: str, parameter: Tensor) -> Tensor:

@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from tercet.kda import _launch
+from tercet.kda import _launch, _thirds
 from tercet.kda._arguments import Inputs, Options, Slots
+from tercet.kda._eager import is_plain
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _INPUTS = len(Inputs._fields)
 _BATCH_INVARIANT = Options._fields.index("batch_invariant")
 # Exported programs store these arguments, so a new one goes last and has a default.
@@ -41,24 +40,10 @@ def serve(inputs: Inputs, options: Options, slots: Slots, out: Tensor) -> None:
             torch.ops.tercet.kda_serve.default(out, *slots, *join(inputs, options))
 
 
-def is_plain(inputs: Sequence[Any]) -> bool:
-    """Whether a call is eager and on plain memory, which does without the dispatcher and saves its time."""
-    if torch.compiler.is_compiling() or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
-        return False
-    q = inputs[0]
-    if type(q) not in _PLAIN_TYPES or q.is_meta or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
-        return False
-    for x in inputs:  # noqa: SIM110 - a generator takes twice as long
-        # A negated view keeps its sign outside its memory, and the dispatcher applies it.
-        if x is not None and (type(x) not in _PLAIN_TYPES or x.is_neg()):
-            return False
-    return True
-
-
 def recorded(inputs: Inputs, options: Options, results: _launch.ForwardResults) -> _launch.ForwardResults:
     """Tells autograd of a plain call."""
     if torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs):
-        results = _Recorded.apply(*inputs, options, results)  # type: ignore[no-untyped-call]
+        results = KdaForward.apply(*inputs, options, results)  # type: ignore[no-untyped-call]
     return results
 
 
@@ -102,15 +87,9 @@ def _fake_backward(grad_o: Tensor, _grad_state: Tensor | None, *call: Any) -> tu
 
 def _save_inputs(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     ctx.save_for_backward(*inputs[:_INPUTS])
-    ctx.options = _split(inputs)[1]
+    ctx.options, ctx.interleaves = _split(inputs)[1], False
     ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(*output[2 if ctx.options.output_final_state else 1 :])
-
-
-def _are_thirds(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """Whether each token's q, k and v lie side by side, as one projection leaves them."""
-    row_bytes = q.shape[2] * q.shape[3] * q.itemsize
-    return q.shape == v.shape and k.data_ptr() - q.data_ptr() == row_bytes == v.data_ptr() - k.data_ptr()
 
 
 def _has_memory(gradient: Tensor | None) -> bool:
@@ -122,8 +101,8 @@ def _has_memory(gradient: Tensor | None) -> bool:
 def _differentiate(ctx: Any, grad_o: Tensor | None, grad_state: Tensor | None, _: Tensor | None) -> tuple[Any, ...]:
     inputs, options = Inputs(*ctx.saved_tensors), ctx.options
     given = torch.zeros_like(inputs.v) if grad_o is None else grad_o, grad_state if options.output_final_state else None
-    if is_plain((*inputs, *given)) and _are_thirds(*inputs[:3]) and all(map(_has_memory, given)):
-        # Laid out like their inputs, the three go on as one without a copy. An operator's results cannot share memory.
+    if ctx.interleaves and is_plain((*inputs, *given)) and all(map(_has_memory, given)):
+        # Not through the operator, whose results may not share memory.
         gradients = _launch.backward(inputs, options, *given, interleaved=True)
     else:
         gradients = torch.ops.tercet.kda_backward.default(*given, *join(inputs, options))
@@ -131,12 +110,13 @@ def _differentiate(ctx: Any, grad_o: Tensor | None, grad_state: Tensor | None, _
     return *wanted, *(None for _ in ctx.needs_input_grad[len(wanted) :])
 
 
-class _Recorded(torch.autograd.Function):
+class KdaForward(torch.autograd.Function):
     """The operator's own autograd wrapper takes 200 us a call, most of it to read the schema."""
 
     @staticmethod
     def forward(ctx: Any, *call: Any) -> Any:
         *inputs, ctx.options, results = call
+        ctx.interleaves = _thirds.are_split(*inputs[:3])
         ctx.save_for_backward(*inputs)
         ctx.set_materialize_grads(False)
         return results

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tercet.kda import _checks, _launch, _memory, _operators
 from tercet.kda._arguments import Inputs, Options, Slots
+from tercet.kda._eager import is_plain
 from tercet.kda._errors import UnsupportedError
 from tercet.kda._options import make_options, read_state_layout
 
@@ -126,7 +127,7 @@ def _serve(inputs: Inputs, options: Options, slots: Slots, out: Tensor | None) -
     pool = inputs.initial_state
     if not isinstance(pool, Tensor):
         raise TypeError(f"the states to update in place must be a tensor, not {type(pool).__name__}")
-    if _operators.is_plain(inputs):
+    if is_plain(inputs):
         # The library raises these only before any work. The checks below then convert the call, or name its fault.
         with contextlib.suppress(ValueError, TypeError, AttributeError):
             o = _memory.allocate(inputs.v) if out is None else out

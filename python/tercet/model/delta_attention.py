@@ -1,13 +1,13 @@
 """The Kimi Delta Attention layer."""
 
 import math
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tercet.kda import chunk_kda, fused_recurrent_kda, gated_rms_norm, short_convolution
+from tercet.kda import _thirds, chunk_kda, fused_recurrent_kda, gated_rms_norm, short_convolution
 from tercet.model.config import Config
 from tercet.model.layout import Layout
 
@@ -87,32 +87,6 @@ class GatedNorm(nn.Module):
         return functional.rms_norm(x.to(self.weight.dtype), x.shape[-1:], self.weight, self.epsilon) * gate.sigmoid()
 
 
-class _Thirds(torch.autograd.Function):
-    """x.unbind(2). KDA returns the three gradients as the thirds of one tensor, which then needs no stacking."""
-
-    @staticmethod
-    def forward(x: Tensor) -> tuple[Tensor, ...]:
-        return x.unbind(2)
-
-    @staticmethod
-    def setup_context(*_: Any) -> None:
-        pass
-
-    @staticmethod
-    def backward(_ctx: Any, *thirds: Tensor) -> Tensor:
-        whole = thirds[0]._base
-        is_stacked = (
-            whole is not None and whole.shape[2:3] == (3,) and all(map(Tensor.is_set_to, thirds, whole.unbind(2)))
-        )
-        return cast(Tensor, whole) if is_stacked else torch.stack(thirds, 2)
-
-
-def _split_qkv(x: Tensor) -> tuple[Tensor, ...]:
-    if x.requires_grad and not torch.compiler.is_compiling():
-        return cast(tuple[Tensor, ...], _Thirds.apply(x))  # type: ignore[no-untyped-call]
-    return x.unbind(2)
-
-
 class DeltaAttention(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -139,7 +113,7 @@ class DeltaAttention(nn.Module):
         self, x: Tensor, layout: Layout, past: DeltaState | None, keep_state: bool
     ) -> tuple[Tensor, DeltaState | None]:
         qkv, convolution_state = self.convolution(self.qkv(x), past.convolution if past else None, layout.boundaries)
-        q, k, v = _split_qkv(qkv.unflatten(-1, (3, self.heads, -1)))
+        q, k, v = _thirds.split(qkv.unflatten(-1, (3, self.heads, -1)))
         decoding = max(layout.lengths) == 1 and not torch.is_grad_enabled()
         o, recurrent_state = (fused_recurrent_kda if decoding else self.chunk_kernel)(
             q,

@@ -250,6 +250,7 @@ OPTIONS = [
 TYPES = [
     remembering("float32 g", cast(torch.float32, "g")),
     remembering("float32 g and beta precomputed", cast(torch.float32, "g", "beta"), options=NOTHING_FUSED),
+    remembering("float32 g with the widest heads", cast(torch.float32, "g"), heads=(1, 2), sizes=(256, 256)),
     remembering("float16 g and beta", cast(torch.float16, "g", "beta")),
     remembering("bfloat16 g and parameters", cast(torch.bfloat16, "g", "beta", "A_log", "dt_bias")),
     remembering("float64 g and parameters", cast(torch.float64, "g", "beta", "A_log", "dt_bias")),

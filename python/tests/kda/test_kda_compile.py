@@ -9,7 +9,7 @@ from kda_cases import NOTHING_FUSED, remembering, without
 from kda_judge import INPUTS, assert_within_limits, evaluate, exact, keywords
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from tercet.kda import _launch, _operators, chunk_kda, fused_recurrent_kda
+from tercet.kda import _launch, _operators, chunk_kda, fused_recurrent_kda, gated_rms_norm, short_convolution
 
 SMALL = {"heads": (2, 4), "sizes": (64, 64)}
 EVERYTHING = remembering("everything", tokens=(70, 30), **SMALL)
@@ -90,7 +90,15 @@ def test_meta_tensors_give_shapes():
     assert {n: t.shape for n, t in on_meta.items()} == {n: t.shape for n, t in evaluate(chunk_kda, x).items()}
 
 
-def test_a_tracer_sees_inference_too():
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_tracer_sees_eager_calls(trains, pre_dispatch):
     call = keywords(NOTHING.build(CPU_FP32))
-    traced = make_fx(lambda v: chunk_kda(**call | {"v": v})[0])(torch.zeros_like(call["v"]))
-    assert torch.equal(traced(call["v"]), chunk_kda(**call)[0])
+    taps, scale = torch.randn(4 * 64, 4), torch.randn(64)
+
+    def layer(v):
+        v = short_convolution(v.flatten(2), taps)[0].view_as(v)
+        return gated_rms_norm(chunk_kda(**call | {"v": v})[0], v, scale)
+
+    traced = make_fx(layer, pre_dispatch=pre_dispatch)(torch.zeros_like(call["v"], requires_grad=trains))
+    assert torch.equal(traced(call["v"]), layer(call["v"]))

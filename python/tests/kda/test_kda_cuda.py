@@ -60,15 +60,16 @@ def test_boundaries_are_clamped_and_padding_gets_zeros(values):
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=["int32", "int64"])
-def test_senseless_boundaries_write_nothing_out_of_bounds(dtype):
-    x = remembering("", tokens=(50,) * 12).build(CUDA_BF16)
+@pytest.mark.parametrize("sequences", [12, 60])
+def test_senseless_boundaries_write_nothing_out_of_bounds(dtype, sequences):
+    x = remembering("", tokens=(600 // sequences,) * sequences).build(CUDA_BF16)
     extreme = torch.iinfo(dtype)
     generator = torch.Generator().manual_seed(0)
     for values in (
-        torch.tensor([0, 600] * 6 + [0]),  # six sequences, each over all the tokens
-        torch.arange(600, -1, -50),
-        torch.tensor([extreme.min, extreme.max] * 6 + [-1]),
-        *torch.randint(-100, 700, (5, 13), generator=generator),
+        torch.tensor([0, 600] * (sequences // 2) + [0]),  # half the sequences are each over all the tokens
+        torch.arange(600, -1, -600 // sequences),
+        torch.tensor([extreme.min, extreme.max] * (sequences // 2) + [-1]),
+        *torch.randint(-100, 700, (5, sequences + 1), generator=generator),
     ):
         senseless = x | {"cu_seqlens": values.to("cuda", dtype)}
         train_and_decode(senseless, run)

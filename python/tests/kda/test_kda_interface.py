@@ -11,7 +11,7 @@ from kda_cases import NOTHING_FUSED, remembering
 from kda_judge import INPUTS, Verdict, assert_within_limits, evaluate, exact, keywords, limits, poisoned_memory, run
 from torch.utils.checkpoint import checkpoint
 
-from tercet.kda import _memory, chunk_kda, fused_recurrent_kda, reference
+from tercet.kda import _memory, _thirds, chunk_kda, fused_recurrent_kda, reference
 
 both_functions = pytest.mark.parametrize("function", [chunk_kda, fused_recurrent_kda], ids=["chunk", "recurrent"])
 
@@ -134,9 +134,17 @@ def test_one_input_alone_may_need_a_gradient(name):
 
 
 @on_each_device
-def test_thirds_of_one_tensor_get_their_gradients_in_one_tensor(backend):
+def test_slices_of_one_projection_get_contiguous_gradients(backend):
     x = remembering("", tokens=70, batch=2, heads=(2, 2)).build(backend)
     thirds = torch.stack([x[name] for name in "qkv"], 2).requires_grad_().unbind(2)
+    o, _ = chunk_kda(**keywords(x) | dict(zip("qkv", thirds, strict=True)))
+    assert all(gradient.is_contiguous() for gradient in torch.autograd.grad(o, thirds, x["grad_o"]))
+
+
+@on_each_device
+def test_a_layers_thirds_get_their_gradients_in_one_tensor(backend):
+    x = remembering("", tokens=70, batch=2, heads=(2, 2)).build(backend)
+    thirds = _thirds.split(torch.stack([x[name] for name in "qkv"], 2).requires_grad_())
     o, _ = chunk_kda(**keywords(x) | dict(zip("qkv", thirds, strict=True)))
     got = torch.autograd.grad(o, thirds, x["grad_o"], retain_graph=True)
     want = evaluate(chunk_kda, x | {"grad_state": None})

@@ -8,7 +8,7 @@ import pytest
 import torch
 from kda_backends import CPU_BF16, CUDA_BF16, on
 from kda_cases import PER_SEQUENCE, PER_TOKEN, Case, remembering
-from kda_judge import Verdict, allocating_with, evaluate, exact, limits, run
+from kda_judge import INPUTS, Verdict, allocating_with, evaluate, exact, limits, run
 
 from tercet.kda import _memory, chunk_kda, fused_recurrent_kda
 
@@ -101,6 +101,24 @@ def test_a_million_tokens_and_their_gradients_at_twelve_heads(backend):
     if torch.cuda.mem_get_info()[1] < GPU_BUDGET:
         pytest.skip(f"needs {GPU_BUDGET / 2**30:.0f} GiB of GPU memory")
     check_the_end(backend, long_input(backend, 2**20, heads=12), [chunk_kda], gradients=True)
+
+
+def in_short_calls(initial_state, **call):
+    """No call of 2,048 tokens is split."""
+    outputs = []
+    for parts in zip(*(call[name].split(2048, dim=1) for name in INPUTS[:5]), strict=True):
+        o, initial_state = chunk_kda(**call | dict(zip(INPUTS, parts, strict=False)), initial_state=initial_state)
+        outputs.append(o)
+    return torch.cat(outputs, dim=1), initial_state
+
+
+@on(CUDA_BF16)
+def test_a_state_that_outlasts_a_million_tokens(backend):
+    x = long_input(backend, 2**20, heads=2)
+    x |= {"g": x["g"] - 18, "beta": x["beta"] - 10}
+    want = evaluate(in_short_calls, x)
+    assert torch.cosine_similarity(want["state"].flatten(), x["initial_state"].flatten(), dim=0) > 0.5
+    Verdict(limits(backend.dtype)).compare("split", evaluate(chunk_kda, x), want).settle()
 
 
 @on(CUDA_BF16)

@@ -10,6 +10,8 @@ from tercet.kda import chunk_kda, reference
 
 LASTING = (add(g=-12, beta=-3),)
 OF_TOKENS = ("o", "dq", "dk", "dv", "dg", "dbeta")
+# Up to 32 sequences are listed by each block, and more by a kernel of their own.
+few_and_many = pytest.mark.parametrize("more", [0, 40], ids=["few", "many"])
 
 
 def alone_and_in_company(backend, lengths, heads, **options):
@@ -25,8 +27,9 @@ def alone_and_in_company(backend, lengths, heads, **options):
 
 
 @on(CUDA_BF16, CUDA_FP16)
-def test_batch_invariant_bits_do_not_depend_on_neighbours(backend):
-    lengths = (9001, 5000, 3, 20000)
+@few_and_many
+def test_batch_invariant_bits_do_not_depend_on_neighbours(backend, more):
+    lengths = (9001, 5000, 3, 20000) + (1,) * more
     torch.testing.assert_close(*alone_and_in_company(backend, lengths, 8, batch_invariant=True), rtol=0, atol=0)
     alone, together = alone_and_in_company(backend, lengths, 8, batch_invariant=False)
     assert not torch.equal(alone["state"], together["state"]), "this batch does not show that the option matters"
@@ -64,15 +67,16 @@ def test_intermediate_states_of_a_split_sequence(backend, tokens):
 
 
 @on(CUDA_BF16)
-def test_a_graph_splits_anew_when_lengths_change(backend):
-    x = Case(tokens=(2000, 2000, 2000), heads=(2, 2), changes=LASTING).build(backend)
+@few_and_many
+def test_a_graph_splits_anew_when_lengths_change(backend, more):
+    x = Case(tokens=(2000, 2000, 2000) + (0,) * more, heads=(2, 2), changes=LASTING).build(backend)
     evaluate(chunk_kda, x)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = evaluate(chunk_kda, x)
     verdict = Verdict(limits(backend.dtype))
     for lengths in ((6000, 0, 0), (10, 2500, 3490), (500, 500, 500)):
-        x["cu_seqlens"].copy_(boundaries(lengths, "cuda"))
+        x["cu_seqlens"].copy_(boundaries((0,) * more + lengths, "cuda"))
         graph.replay()
         verdict.compare(str(lengths), results, exact(x))
     verdict.settle()
@@ -80,8 +84,11 @@ def test_a_graph_splits_anew_when_lengths_change(backend):
 
 @on(CUDA_BF16)
 @pytest.mark.parametrize("batch_invariant", [False, True])
-def test_overlapping_long_sequences_write_nothing_out_of_bounds(backend, batch_invariant):
-    case = Case(tokens=(5000,) + (0,) * 8, heads=(1, 1), sizes=(64, 64), options={"batch_invariant": batch_invariant})
+@few_and_many
+def test_overlapping_long_sequences_write_nothing_out_of_bounds(backend, batch_invariant, more):
+    case = Case(
+        tokens=(5000,) + (0,) * (8 + more), heads=(1, 1), sizes=(64, 64), options={"batch_invariant": batch_invariant}
+    )
     x = case.build(backend)
-    run(chunk_kda, x | {"cu_seqlens": torch.tensor([0, 5000] * 5, device="cuda")})
+    run(chunk_kda, x | {"cu_seqlens": torch.tensor([0, 5000] * (5 + more // 2), device="cuda")})
     assert_within_limits(backend, run(chunk_kda, x), exact(x))

@@ -2,6 +2,7 @@
 
 import functools
 
+import pytest
 import torch
 
 from tercet.kda import chunk_kda
@@ -27,3 +28,17 @@ def test_the_three_gradients_are_stacked_only_if_the_kernel_returns_them_apart()
         stacks.append(sum(event.name == "aten::stack" for event in profile.function_events))
     assert stacks == [0, 1]
     torch.testing.assert_close(*gradients, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_the_layer_runs_inside_vmap(trains):
+    torch.manual_seed(0)
+    config = preset("tiny")
+    layer, x = DeltaAttention(config), torch.randn(1, 20, config.width)
+    probes = torch.randn(3, config.width)
+
+    def project(probe):
+        return layer(x, Layout([20], [0], x.device), None, False)[0] @ probe
+
+    with torch.set_grad_enabled(trains):
+        torch.testing.assert_close(torch.vmap(project)(probes), torch.stack([project(probe) for probe in probes]))
