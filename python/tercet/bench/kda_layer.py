@@ -27,6 +27,7 @@ _HOST_CALLS = 200
 _GRAPH_CALLS = 10
 _PROFILED_CALLS = 10
 _ROUNDS = 3
+_CUBLAS_NAMES = ("nvjet", "gemm", "cublas")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,10 +141,14 @@ def kernel_ms(call: Call) -> tuple[float, float]:
         for _ in range(_PROFILED_CALLS):
             call()
         torch.cuda.synchronize()
-    events = profile.key_averages()
-    products = sum(event.device_time_total for event in events if event.key in ("aten::mm", "aten::addmm"))
-    kernels = sum(event.device_time_total for event in events if event.device_type == torch.autograd.DeviceType.CUDA)
-    return products / _PROFILED_CALLS / 1e3, (kernels - products) / _PROFILED_CALLS / 1e3
+    products = rest = 0.0
+    for event in profile.key_averages():
+        if event.device_type == torch.autograd.DeviceType.CUDA:
+            if any(word in event.key for word in _CUBLAS_NAMES):
+                products += event.device_time_total
+            else:
+                rest += event.device_time_total
+    return products / _PROFILED_CALLS / 1e3, rest / _PROFILED_CALLS / 1e3
 
 
 def layer_step(layer: torch.nn.Module, x: Tensor, arguments: Sequence[Any], train: bool) -> Call:
