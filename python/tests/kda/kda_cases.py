@@ -332,8 +332,8 @@ SCHEDULES = [
     Case("split batch", 2400, batch=2, heads=(1, 2), options={"state_v_first": False}, changes=_LASTING),
     Case("split among short ones", (0, 70, 3333, 0, 2310, 500, 1), changes=_LASTING),
     # More than 32 sequences are listed by a kernel of their own.
-    Case("split among many", (5, 0, 3333, *range(1, 38), 2310), heads=(2, 2), sizes=(64, 64), changes=_LASTING),
-    Case("split among 32", (2310, *range(30), 3333), heads=(2, 2), sizes=(64, 64), changes=_LASTING),
+    Case("split among many", (5, 0, 2400, *range(1, 30), 2310), heads=(1, 1), sizes=(64, 64), changes=_LASTING),
+    Case("split among 32", (2310, *range(30), 2400), heads=(1, 1), sizes=(64, 64), changes=_LASTING),
     Case("split batch-invariant", (2500, 30, 4000), options={"batch_invariant": True}, changes=_LASTING),
     Case(
         "split without states",

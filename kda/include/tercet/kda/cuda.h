@@ -15,8 +15,8 @@ struct CUstream_st;
 //
 // No call allocates, synchronises or reads device memory from the host, so CUDA graphs can capture them all. The values
 // of cu_seqlens are therefore not checked: they are clamped to [0, T], and a decreasing pair is an empty sequence.
-// Tokens before the first boundary or after the last get zero outputs and gradients. If sequences then overlap, every
-// access stays in bounds, but the results are undefined.
+// Tokens before the first boundary or after the last get zero outputs and gradients. If a sequence then overlaps
+// another or those tokens, every access stays in bounds, but the results are undefined.
 
 namespace tercet::kda::cuda {
 
