@@ -68,6 +68,7 @@ class StateScan {
                    stores ? segment_.tokens_in(chunk) : 0);
       if (kPass == Pass::checkpoint && enters_span) store_remainder(chunk, result);
       Chip::finish_products(state_);
+      visit_diagonal([](float& held, float& aside) { held += aside; });
       if constexpr (kDefersFirstDecay<T, kPass>) decay_state(ring.slot().first_decay);
       ring.release();
     }
@@ -82,6 +83,7 @@ class StateScan {
                          rounded, recalled);
     __syncwarp();  // or ptxas would hold up the products with the loads that follow
     decay_state(slot.decay);
+    visit_diagonal([](float& held, float& aside) { aside = held, held = 0; });
     PackedTile packed;
     FloatTile residual;
     float key_factor[4];
@@ -150,6 +152,20 @@ class StateScan {
       Reads(slot.reads).contract_tokens(through_queries, state_, kChunk);
     };
     Chip::start_products(issue, through_keys, through_queries, state_);
+  }
+
+  /// Tensor cores cut each product down to the accumulator's last bit. On a matrix's diagonal they are all small and of
+  /// one sign, so the loss would gather, and the diagonal stands aside while they are added.
+  template <class Visit>
+  __device__ __forceinline__ void visit_diagonal(Visit visit) {
+    if (kPass == Pass::checkpoint && walk_.task == Task::matrix) {
+#pragma unroll
+      for (int step = 0; step < kKeySize / 16; ++step) {
+        if (16 * step != first_value()) continue;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) visit(state_[8 * step + i / 2 * 6 + i % 2], diagonal_[i]);
+      }
+    }
   }
 
   __device__ __forceinline__ void decay_state(const float* decay) {
@@ -323,6 +339,7 @@ class StateScan {
   const int warp_;
   const int lane_ = lane_index();
   float state_[kKeySize / 2]{};
+  float diagonal_[4]{};  ///< the two blocks that hold it
 };
 
 }  // namespace tercet::kda::cuda

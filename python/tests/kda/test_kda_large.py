@@ -8,9 +8,9 @@ import pytest
 import torch
 from kda_backends import CPU_BF16, CUDA_BF16, on
 from kda_cases import PER_SEQUENCE, PER_TOKEN, Case, remembering
-from kda_judge import INPUTS, Verdict, allocating_with, evaluate, exact, limits, run
+from kda_judge import INPUTS, Verdict, allocating_with, evaluate, exact, keywords, limits, run
 
-from tercet.kda import _memory, chunk_kda, fused_recurrent_kda
+from tercet.kda import _memory, chunk_kda, fused_recurrent_kda, reference
 
 # The plain gate takes over 1 from the log of the state at each token on average, so 256 tokens forget all of it.
 WARM_UP, TAIL = 256, 256
@@ -116,9 +116,12 @@ def in_short_calls(initial_state, **call):
 def test_a_state_that_outlasts_a_million_tokens(backend):
     x = long_input(backend, 2**20, heads=2)
     x |= {"g": x["g"] - 18, "beta": x["beta"] - 10}
-    want = evaluate(in_short_calls, x)
-    assert torch.cosine_similarity(want["state"].flatten(), x["initial_state"].flatten(), dim=0) > 0.5
-    Verdict(limits(backend.dtype)).compare("split", evaluate(chunk_kda, x), want).settle()
+    got, verdict = evaluate(chunk_kda, x), Verdict(limits(backend.dtype))
+    o, state = reference.chunked_kda(**keywords(x), dtype=torch.float64)
+    assert torch.cosine_similarity(state.flatten(), x["initial_state"].flatten(), dim=0) > 0.5
+    verdict.compare("end", {"o": got["o"][:, -4096:], "state": got["state"]}, {"o": o[:, -4096:], "state": state})
+    # The reference's own gradients would not fit.
+    verdict.compare("short calls", got, evaluate(in_short_calls, x)).settle()
 
 
 @on(CUDA_BF16)
