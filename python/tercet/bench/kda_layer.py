@@ -143,7 +143,7 @@ def kernel_ms(call: Call) -> tuple[float, float]:
         torch.cuda.synchronize()
     products = rest = 0.0
     for event in profile.key_averages():
-        if event.device_type == torch.autograd.DeviceType.CUDA:
+        if event.device_type.name == "CUDA":
             if any(word in event.key for word in _CUBLAS_NAMES):
                 products += event.device_time_total
             else:

@@ -43,7 +43,7 @@ def serve(inputs: Inputs, options: Options, slots: Slots, out: Tensor) -> None:
 def recorded(inputs: Inputs, options: Options, results: _launch.ForwardResults) -> _launch.ForwardResults:
     """Tells autograd of a plain call."""
     if torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs):
-        results = KdaForward.apply(*inputs, options, results)  # type: ignore[no-untyped-call]
+        results = KdaForward.apply(*inputs, options, results)
     return results
 
 
@@ -121,7 +121,9 @@ class KdaForward(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         return results
 
-    backward = staticmethod(_differentiate)
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor | None) -> Any:
+        return _differentiate(ctx, *given)
 
 
 torch.library.define("tercet::kda_forward", f"({_CALL_SCHEMA}) -> (Tensor, Tensor, Tensor)")

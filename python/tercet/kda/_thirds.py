@@ -10,7 +10,7 @@ from tercet.kda._eager import is_plain
 
 def split(qkv: Tensor) -> tuple[Tensor, ...]:
     """qkv.unbind(2). Given these, KDA returns their gradients as the thirds of one tensor, so not contiguous."""
-    thirds: tuple[Tensor, ...] = _Thirds.apply(qkv) if qkv.requires_grad and is_plain((qkv,)) else qkv.unbind(2)  # type: ignore[no-untyped-call]
+    thirds: tuple[Tensor, ...] = _Thirds.apply(qkv) if qkv.requires_grad and is_plain((qkv,)) else qkv.unbind(2)
     return thirds
 
 
