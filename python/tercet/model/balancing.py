@@ -31,10 +31,13 @@ class Tally:
         self._experts, self._top_k = experts, top_k
         self._is_paused = False
         self._counts: Tensor | None = None  # a row for each expert: the histogram, then the two loads
+        self._kept_ids: list[Tensor] | None = None
 
     def add(self, scores: Tensor, bias: Tensor | None, ids: Tensor) -> None:
         if self._is_paused:
             return
+        if self._kept_ids is not None:
+            self._kept_ids.append(ids)
         self._counts = counts = self._counts_on(scores.device)
         row = torch.arange(self._experts, device=scores.device) * (_BINS + 2)
         unbiased = ids if bias is None else scores.topk(self._top_k).indices
@@ -53,6 +56,15 @@ class Tally:
             yield
         finally:
             self._is_paused = False
+
+    @contextlib.contextmanager
+    def keeping_ids(self) -> Iterator[list[Tensor]]:
+        """Gives a list that gets each counted pass's choices."""
+        self._kept_ids = []
+        try:
+            yield self._kept_ids
+        finally:
+            self._kept_ids = None
 
     def settle(self, bias: Tensor | None, device: torch.device, group: dist.ProcessGroup | None) -> Tensor:
         """Sets `bias` from all that `group` has seen, and starts again. Returns the two loads, [2, experts]."""

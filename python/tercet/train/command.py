@@ -56,7 +56,14 @@ def run(command: str, arguments: argparse.Namespace) -> int:
     with launch.joined(device) if ranks > 1 else contextlib.nullcontext(device) as own_device:
         try:
             group = Ranks(is_joined=ranks > 1, expert_ranks=arguments.expert_ranks)
-            job.run(stage, out, own_device, group, resume=arguments.resume)
+            job.run(
+                stage,
+                out,
+                own_device,
+                group,
+                resume=arguments.resume,
+                routing=getattr(arguments, "record_routing", None),
+            )
         except job.Stopped as stop:
             return stop.status
         except NothingLeftToDo:

@@ -17,10 +17,11 @@ from tercet.machine import device_name
 from tercet.model import Config, LanguageModel, checkpoint, count_parameters, load
 from tercet.train import files, plan, run_folder, sharded
 from tercet.train.logs import Logs, last_note, note
-from tercet.train.loop import Trainer
+from tercet.train.loop import Step, Trainer
 from tercet.train.placement import check_fits, uses_bfloat16
 from tercet.train.plot import plot_losses
 from tercet.train.ranks import NothingLeftToDo, Ranks, expert_parameters
+from tercet.train.routing_record import RoutingRecord, check_recordable
 from tercet.train.run_folder import PLOT, STATE, SUMMARY
 from tercet.train.settings import usual_learning_rate
 from tercet.train.tokenizer import ByteTokenizer, Control, Tokenizer, load_tokenizer
@@ -47,17 +48,30 @@ class Result:
     summary: dict[str, Any]
 
 
-def run(stage: plan.Stage, out: Path | None, device: torch.device, ranks: Ranks, *, resume: bool) -> Result:
+def run(
+    stage: plan.Stage,
+    out: Path | None,
+    device: torch.device,
+    ranks: Ranks,
+    *,
+    resume: bool,
+    routing: Path | None = None,
+) -> Result:
     """Returns on the first rank only."""
     with contextlib.ExitStack() as held:
 
+        def check(config: Config) -> None:
+            _check_fits(config, device, ranks)
+            if routing:
+                check_recordable(routing, config)
+
         def begin() -> plan.Start | Path:
             uses_bfloat16(device, stage.settings.precision)
-            return plan.begin(stage, out, resume, held, lambda config: _check_fits(config, device, ranks))
+            return plan.begin(stage, out, resume, held, check)
 
         start = ranks.from_first(begin)
         if isinstance(start, plan.Start):
-            return _Job(stage, start, device, ranks, becomes_latest=out is None).run()
+            return _Job(stage, start, device, ranks, routing, becomes_latest=out is None).run()
     if not ranks.is_first:
         raise NothingLeftToDo
     print(f"The run in {start} is finished.")
@@ -67,7 +81,14 @@ def run(stage: plan.Stage, out: Path | None, device: torch.device, ranks: Ranks,
 
 class _Job:
     def __init__(
-        self, stage: plan.Stage, start: plan.Start, device: torch.device, ranks: Ranks, *, becomes_latest: bool
+        self,
+        stage: plan.Stage,
+        start: plan.Start,
+        device: torch.device,
+        ranks: Ranks,
+        routing: Path | None,
+        *,
+        becomes_latest: bool,
     ) -> None:
         self._stage, self._settings, self._device, self._ranks = stage, stage.settings, device, ranks
         self._directory, self._progress, self._becomes_latest = start.directory, start.progress, becomes_latest
@@ -80,6 +101,12 @@ class _Job:
         self._trainer = Trainer(start.config, self._data.examples, end_of_text, settings, device, ranks)
         self._whole = self._trainer.model
         self._logs: Logs | None = None
+        self._record: RoutingRecord | None = None
+        if routing:
+            check_recordable(routing, start.config)
+            steps = range(start.progress.steps + 1, settings.steps + 1)
+            tokens_per_step = settings.batch_size * self._data.examples.longest
+            self._record = RoutingRecord(routing, start.config, steps, tokens_per_step, ranks)
         self._saved_steps = start.progress.steps
         self._save_due = time.monotonic() + CHECKPOINT_INTERVAL_S
 
@@ -134,8 +161,7 @@ class _Job:
         number = 0
         while self._progress.steps < self._settings.steps and not number:
             try:
-                with self._progress.timing("training"):
-                    step = self._trainer.step()
+                step = self._step()
             except FloatingPointError:  # all ranks have it at once, before any weight has changed
                 self._save()
                 raise
@@ -154,10 +180,18 @@ class _Job:
             if is_any_due:
                 self._save()
         self._save()
+        if self._record:
+            self._record.write()
         number = self._ranks.any(signals[0] if signals else 0)[0]
         if failure:
             raise failure
         return number
+
+    def _step(self) -> Step:
+        record, trainer = self._record, self._trainer
+        recording = record.during(trainer.steps_done + 1, trainer.model) if record else contextlib.nullcontext()
+        with recording, self._progress.timing("training"):
+            return trainer.step()
 
     def _save(self) -> None:
         if self._progress.steps == self._saved_steps:

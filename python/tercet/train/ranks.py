@@ -51,6 +51,13 @@ class Ranks:
             raise NothingLeftToDo
         return box[0][0]
 
+    def to_first(self, value: Value) -> list[Value]:
+        """Every rank's `value` on the first, and nothing of use on the others."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.gather_object(value, values if self.is_first else None, 0, self.patient_world)
+        return values
+
     def wait(self) -> None:
         """For however long. The experts' own time limit is short, so slow work is followed by this."""
         if self.size > 1:
