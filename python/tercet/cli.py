@@ -12,6 +12,7 @@ from pathlib import Path
 
 from tercet import __version__, _rl_arguments, bench, native
 from tercet.bench import model_arguments
+from tercet.train import arguments as train_arguments
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -137,6 +138,7 @@ def _parser() -> argparse.ArgumentParser:
         "--data", type=_path, metavar="PATH", help='a JSONL file with OpenAI\'s "messages", or a folder of them'
     )
     _add_training_flags(finetune, "conversations", "the most tokens in a conversation; default: 8192")
+    train_arguments.add_to(commands, train, finetune)
 
     generate = _command(commands, "generate", "continue or answer a prompt with a trained model", _generate)
     generate.add_argument("dir", type=_path, metavar="DIR", help="the folder of a run")
