@@ -57,6 +57,14 @@ TERCET_PORTABLE int add_up(int first, int count, Term term) {
   return Team::sum(sum);
 }
 
+/// Shares the indices among one group's lanes.
+template <class Team, class Body>
+TERCET_PORTABLE void each_lane(int count, Body body) {
+  Team::sync_lanes();
+  for (int i = Team::lane(); i < count; i += Team::kLanes) body(i);
+  Team::sync_lanes();
+}
+
 /// Lets one lane change what all of them have been reading.
 template <class Team, class Change>
 TERCET_PORTABLE void update(Change change) {
