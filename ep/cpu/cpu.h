@@ -1,18 +1,31 @@
 #pragma once
 
+#include <cstdint>
+
+#include "plan/cluster_balance.h"
 #include "transport/steps.h"
 
 namespace tercet::ep::cpu {
 
+struct PlaceInCluster {
+  PlacePairs pairs;
+  Cluster cluster;
+};
+
 void run(const CountPairs& step);
 void run(const PlacePairs& step);
-void run(const ScatterRows& step);
+/// False if the slots were too few for the cluster's shares. The plan is then PlacePairs'.
+bool run(const PlaceInCluster& step);
 void run(const ExpandRows& step);
 void run(const FoldRows& step);
-void run(const GatherRows& step);
-void run(const LendExperts& step);
-void run(const CollectGradients& step);
 void run(const ClearSlots& step);
+
+// These return the bytes of rows or of experts that they wrote or read in other ranks' memory.
+
+std::int64_t run(const ScatterRows& step);
+std::int64_t run(const GatherRows& step);
+std::int64_t run(const LendExperts& step);
+std::int64_t run(const CollectGradients& step);
 
 // A barrier is in three parts, so that the caller can handle signals while it waits.
 

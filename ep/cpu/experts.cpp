@@ -22,22 +22,28 @@ std::vector<std::vector<std::byte*>> find_copies(const ExpertParts& parts) {
 
 }  // namespace
 
-void run(const LendExperts& step) {
+std::int64_t run(const LendExperts& step) {
+  std::int64_t sent = 0;
   const std::byte* part = step.own;
   for (const auto& slots : find_copies(step)) {
     for (std::byte* slot : slots) std::memcpy(slot, part, step.part_bytes);
+    sent += std::ssize(slots) * step.part_bytes;
     part += step.part_bytes;
   }
+  return sent;
 }
 
-void run(const CollectGradients& step) {
+std::int64_t run(const CollectGradients& step) {
+  std::int64_t fetched = 0;
   std::byte* part = step.own;
   for (const auto& slots : find_copies(step)) {
     std::vector<const std::byte*> terms{part};
     terms.insert(terms.end(), slots.begin(), slots.end());
     if (!slots.empty()) add_arrays(step.element, terms, step.part_bytes, part);
+    fetched += std::ssize(slots) * step.part_bytes;
     part += step.part_bytes;
   }
+  return fetched;
 }
 
 void run(const ClearSlots& step) {

@@ -28,6 +28,27 @@ void place_token(const PlacePairs& step, const Layout& layout, int first_pair) {
   }
 }
 
+void balance_evenly(const PlacePairs& step) {
+  const Geometry& g = step.member.geometry;
+  const PlanScratch scratch(g, step.scratch);
+  balance<OneThread>(g, step.all_counts(), {g, scratch.hot, scratch.moves}, step.tables.load);
+}
+
+/// Everything that follows from the load.
+void lay_out(const PlacePairs& step) {
+  const Geometry& g = step.member.geometry;
+  *step.stamp = static_cast<int>(++step.member.header->plans);
+  if (describe_bad_id(g, step.counts, *step.report)) step.report->bad_id_found = 1;
+
+  const Layout layout = step.layout();
+  layout.build<OneThread>();
+  for (int token = 0; token < step.tokens; ++token) place_token(step, layout, token * g.top_k);
+  for (std::int64_t segment = 0; segment < g.segments(); ++segment) {
+    const int* range = step.tables.padding_ranges + 2 * segment;
+    if (range[1] > 0) std::fill_n(step.row_links + range[0], range[1], kPaddingLink);
+  }
+}
+
 }  // namespace
 
 void run(const CountPairs& step) {
@@ -48,19 +69,18 @@ void run(const CountPairs& step) {
 }
 
 void run(const PlacePairs& step) {
-  const Geometry& g = step.member.geometry;
-  const PlanScratch scratch(g, step.scratch);
-  *step.stamp = static_cast<int>(++step.member.header->plans);
-  if (describe_bad_id(g, step.counts, *step.report)) step.report->bad_id_found = 1;
+  balance_evenly(step);
+  lay_out(step);
+}
 
-  balance<OneThread>(g, step.all_counts(), {g, scratch.hot, scratch.moves}, step.tables.load);
-  const Layout layout = step.layout();
-  layout.build<OneThread>();
-  for (int token = 0; token < step.tokens; ++token) place_token(step, layout, token * g.top_k);
-  for (std::int64_t segment = 0; segment < g.segments(); ++segment) {
-    const int* range = step.tables.padding_ranges + 2 * segment;
-    if (range[1] > 0) std::fill_n(step.row_links + range[0], range[1], kPaddingLink);
-  }
+bool run(const PlaceInCluster& step) {
+  const PlacePairs& pairs = step.pairs;
+  const Geometry& g = pairs.member.geometry;
+  std::vector<int> scratch(ClusterBalance<OneThread>::scratch_ints(g));
+  const bool fits = ClusterBalance<OneThread>(g, pairs.all_counts(), step.cluster, scratch.data()).solve(pairs.tables.load);
+  if (!fits) balance_evenly(pairs);
+  lay_out(pairs);
+  return fits;
 }
 
 }  // namespace tercet::ep::cpu

@@ -15,8 +15,9 @@ Place place_of(const Geometry& geometry, int destination) {
 
 }  // namespace
 
-void run(const ScatterRows& step) {
+std::int64_t run(const ScatterRows& step) {
   const Geometry& g = step.member.geometry;
+  std::int64_t sent = 0;
   for (int pair = 0; pair < step.tokens * g.top_k; ++pair) {
     const int destination = step.destinations[pair];
     if (destination == kNowhere) continue;
@@ -24,10 +25,12 @@ void run(const ScatterRows& step) {
     if (destination >= 0) {
       std::memcpy(step.rows[rank] + row * step.row_bytes, step.hidden + pair / g.top_k * step.row_bytes,
                   step.row_bytes);
+      sent += rank == step.member.rank ? 0 : step.row_bytes;
     }
     if (step.weights != nullptr) step.row_weights[rank][row] = step.weights[pair];
     if (step.links != nullptr) step.row_links[rank][row] = step.links[pair];
   }
+  return sent;
 }
 
 void run(const ExpandRows& step) {
@@ -59,19 +62,24 @@ void run(const FoldRows& step) {
   }
 }
 
-void run(const GatherRows& step) {
+std::int64_t run(const GatherRows& step) {
   const Geometry& g = step.member.geometry;
+  std::int64_t fetched = 0;
   std::vector<const std::byte*> terms;
   for (int token = 0; token < step.tokens; ++token) {
     terms.clear();
     for (int pair = token * g.top_k; pair < (token + 1) * g.top_k; ++pair) {
       const int destination = step.destinations[pair];
       const auto [rank, row] = place_of(g, destination);
-      if (destination >= 0) terms.push_back(step.rows[rank] + row * step.row_bytes);
+      if (destination >= 0) {
+        terms.push_back(step.rows[rank] + row * step.row_bytes);
+        fetched += rank == step.member.rank ? 0 : step.row_bytes;
+      }
       if (step.weights != nullptr) step.weights[pair] = destination == kNowhere ? 0.0F : step.row_weights[rank][row];
     }
     add_arrays(step.element, terms, step.row_bytes, step.hidden + token * step.row_bytes);
   }
+  return fetched;
 }
 
 }  // namespace tercet::ep::cpu

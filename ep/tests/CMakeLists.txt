@@ -1,4 +1,4 @@
-add_executable(tercet_ep_tests exchange_test.cpp plan_test.cpp tiles_test.cpp)
+add_executable(tercet_ep_tests cluster_test.cpp exchange_test.cpp plan_test.cpp tiles_test.cpp)
 target_include_directories(tercet_ep_tests PRIVATE ..)
 target_compile_options(tercet_ep_tests PRIVATE -Wno-missing-field-initializers)
 target_link_libraries(tercet_ep_tests PRIVATE Tercet::ep GTest::gtest_main Threads::Threads)

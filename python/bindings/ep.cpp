@@ -78,18 +78,22 @@ class Reader {
   int device_;
 };
 
+/// Returns the bytes that the step moved between ranks, if it counts them. Only the CPU's do.
 template <class Read>
-void run(Arguments& arguments, Read read) {
+std::size_t run(Arguments& arguments, Read read) {
   Reader in(arguments);
   const cuda::Launch launch = in.launch();
   const auto step = read(in);
   if (in.on_gpu()) {
     if constexpr (kHasCuda) cuda::run(step, launch);
+  } else if constexpr (requires { std::int64_t{cpu::run(step)}; }) {
+    return cpu::run(step);
   } else if constexpr (requires { cpu::run(step); }) {
     cpu::run(step);
   } else {
     throw std::invalid_argument("this step runs only on a GPU");
   }
+  return 0;
 }
 
 void count_pairs(Arguments& arguments) {
@@ -103,26 +107,33 @@ void count_pairs(Arguments& arguments) {
   });
 }
 
-void place_pairs(Arguments& arguments) {
-  run(arguments, [](Reader& in) {
-    return PlacePairs{
-        .member = in.member(),
-        .tokens = in(),
-        .ids = in(),
-        .destinations = in(),
-        .scratch = in(),
-        .counts = in(),
-        .tables{
-            .load = in(), .experts_to_copy = in(), .segment_ends = in(), .padding_ranges = in(), .copy_counts = in()},
-        .stamp = in(),
-        .pair_links = in(),
-        .row_links = in(),
-        .report = in()};
-  });
+PlacePairs read_placement(Reader& in) {
+  return {.member = in.member(),
+          .tokens = in(),
+          .ids = in(),
+          .destinations = in(),
+          .scratch = in(),
+          .counts = in(),
+          .tables{.load = in(), .experts_to_copy = in(), .segment_ends = in(), .padding_ranges = in(), .copy_counts = in()},
+          .stamp = in(),
+          .pair_links = in(),
+          .row_links = in(),
+          .report = in()};
 }
 
-void scatter_rows(Arguments& arguments) {
-  run(arguments, [](Reader& in) {
+void place_pairs(Arguments& arguments) { run(arguments, read_placement); }
+
+std::size_t place_in_cluster(Arguments& arguments) {
+  Reader in(arguments);
+  if (in.on_gpu()) throw std::invalid_argument("this step runs only on the CPU");
+  in.launch();
+  const cpu::PlaceInCluster step{
+      read_placement(in), {.nodes = in(), .node_starts = in(), .shares = in(), .held_slots = in(), .held = in()}};
+  return cpu::run(step) ? 1 : 0;
+}
+
+std::size_t scatter_rows(Arguments& arguments) {
+  return run(arguments, [](Reader& in) {
     return ScatterRows{.member = in.member(),
                        .tokens = in(),
                        .row_bytes = in(),
@@ -164,8 +175,8 @@ void fold_rows(Arguments& arguments) {
   });
 }
 
-void gather_rows(Arguments& arguments) {
-  run(arguments, [](Reader& in) {
+std::size_t gather_rows(Arguments& arguments) {
+  return run(arguments, [](Reader& in) {
     return GatherRows{.member = in.member(),
                       .tokens = in(),
                       .row_bytes = in(),
@@ -178,12 +189,12 @@ void gather_rows(Arguments& arguments) {
   });
 }
 
-void lend_experts(Arguments& arguments) {
-  run(arguments, [](Reader& in) { return LendExperts{in.expert_parts()}; });
+std::size_t lend_experts(Arguments& arguments) {
+  return run(arguments, [](Reader& in) { return LendExperts{in.expert_parts()}; });
 }
 
-void collect_gradients(Arguments& arguments) {
-  run(arguments, [](Reader& in) { return CollectGradients{in.expert_parts(), in()}; });
+std::size_t collect_gradients(Arguments& arguments) {
+  return run(arguments, [](Reader& in) { return CollectGradients{in.expert_parts(), in()}; });
 }
 
 void clear_slots(Arguments& arguments) {
@@ -324,6 +335,7 @@ TERCET_FFI_EXPORT(wait_for_peers)
 TERCET_FFI_EXPORT(conclude)
 TERCET_FFI_EXPORT(count_pairs)
 TERCET_FFI_EXPORT(place_pairs)
+TERCET_FFI_EXPORT(place_in_cluster)
 TERCET_FFI_EXPORT(scatter_rows)
 TERCET_FFI_EXPORT(expand_rows)
 TERCET_FFI_EXPORT(fold_rows)
