@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tercet.bench import measure
 from tercet.bench.ep_cases import UNBALANCED, Batch, Routing
-from tercet.ep._engine import Engine, Experts, Gradients
+from tercet.ep._engine import Engine, Experts, Gradients, Manner
 from tercet.ep._plan import MoonEPCommPlan, blank_plan
 from tercet.ep._transport import Parts
 
@@ -56,8 +56,9 @@ class Rank:
 
     def step(self) -> tuple[Tensor, Gradients]:
         x, ids, weights, gradient = self.batch
-        output, saved = self.engine.forward(x, ids, weights, self.experts, "swiglu", keep=True)
-        return output, self.engine.backward(saved, gradient, self.experts, "swiglu", of_experts=True)
+        manner = Manner("swiglu")
+        output, saved = self.engine.forward(x, ids, weights, self.experts, manner, keep=True)
+        return output, self.engine.backward(saved, gradient, self.experts, manner, of_experts=True)
 
     def copy_weights(self, gradients: Sequence[Tensor]) -> None:
         engine = self.engine

@@ -3,7 +3,7 @@
 No operation reads or writes the rows past the last segment."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -24,6 +24,7 @@ class Matrices(NamedTuple):
 
     own: Tensor
     slots: Tensor | None
+    scattered: Sequence[Tensor] | None = None  # on the CPU, copies that lie elsewhere than in the slots
 
 
 def has_hopper_kernels(row: RowFormat, inner_width: int) -> bool:
@@ -61,7 +62,7 @@ class HopperArithmetic:
         _native.library().grouped_product(
             *_native.launch(inputs.device),
             *(result, plan.NvS),
-            *map(address, (plan._segment_ends, self._counter, inputs, outputs, *matrices)),
+            *map(address, (plan._segment_ends, self._counter, inputs, outputs, matrices.own, matrices.slots)),
             *(len(matrices.own), plan._geometry.homed, outputs.shape[1], inputs.shape[1]),
         )
 
@@ -121,4 +122,4 @@ class HostArithmetic:
             if segment < len(matrices.own):
                 yield slice(begin, end), matrices.own[segment]
             elif end > begin and matrices.slots is not None:
-                yield slice(begin, end), matrices.slots[segment - homed]
+                yield slice(begin, end), (matrices.scattered or matrices.slots)[segment - homed]

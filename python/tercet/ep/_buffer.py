@@ -94,7 +94,7 @@ class Buffer:
 
     @property
     def transport(self) -> str:
-        """The one in use: "peer" (GPU memory), "shared" (CPU memory) or "distributed"."""
+        """The one in use: "peer" (GPU memory), "shared" (CPU memory), "nodes" or "distributed"."""
         return self._live().transport.name
 
     @property
@@ -144,7 +144,7 @@ class Buffer:
         window, g, row = channel.window, channel.geometry, channel.row
         with channel.admitting():
             hidden = _checks.readable(_checks.tensor("hidden_sh", hidden_sh, ("S", row.width), [row.dtype], row.device))
-            _checks.token_count(window, len(hidden), "S")
+            _checks.token_count(window, len(hidden), "S", g.tokens)
             pairs = (len(hidden), g.top_k)
             weights = ids = ends = weights_out = None
             if route_weights_sk is not None:
@@ -157,7 +157,7 @@ class Buffer:
                 )
                 if tokens_per_expert is not None:  # the ids are counted anew, so a wrong histogram does no harm
                     _checks.tensor("tokens_per_expert", tokens_per_expert, (g.experts,), [torch.int32], row.device)
-                plan = _plan.blank_plan(window, len(hidden))
+                plan = channel.planner.blank_plan(window, len(hidden))
                 ends = torch.empty_like(plan._segment_ends)
             elif _plan.tokens_of(_checks.plan(window, plan)) != len(hidden):
                 raise ValueError(f"hidden_sh has {len(hidden)} tokens, but the plan is for {_plan.tokens_of(plan)}")
@@ -303,7 +303,7 @@ class Buffer:
         # A call that the caller waits for has nothing to leave room for.
         channel.multiprocessors = self._num_sms or (_BACKGROUND_MULTIPROCESSORS if async_finish else 0)
         # Another thread's collectives would race with the caller's own.
-        if async_finish and (channel.row.device.type == "cuda" or (channel.maps_memory and not uses_group)):
+        if async_finish and (channel.row.device.type == "cuda" or not (channel.transport.uses_collectives or uses_group)):
             return channel.order.start(work, (*tensors, *vars(plan).values()))
         channel.order.run(work)
         return HostEvent() if async_finish else None

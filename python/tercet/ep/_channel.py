@@ -15,6 +15,7 @@ from tercet.ep._mapped import PeerMemory, parts_arguments
 from tercet.ep._native import address
 from tercet.ep._ordering import Streams, Threads
 from tercet.ep._plan import MoonEPCommPlan
+from tercet.ep._planner import Planner
 from tercet.ep._protocol import Call, Fault
 from tercet.ep._transport import Parts, Step, Transport
 from tercet.ep._wire import Wire
@@ -27,12 +28,13 @@ class Channel:
         self.group, self.transport, self.window = group, transport, transport.window
         self.geometry, self.row = self.window.geometry, self.window.row
         self.order = Streams(self.row.device, stream_priority) if self.row.device.type == "cuda" else Threads()
+        self.planner = Planner(transport.node_starts)
         self.multiprocessors = 0  # for the next call; 0 for all
         self._failure: BaseException | None = None
 
     @property
     def maps_memory(self) -> bool:
-        return not isinstance(self.transport, Distributed)
+        return self.transport.maps_memory
 
     @property
     def is_broken(self) -> bool:
@@ -52,7 +54,7 @@ class Channel:
     def admitting(self) -> Iterator[None]:
         """If the call fails here on one rank, the others hear why, and do not wait for it."""
         self._raise_failure()
-        if not self.maps_memory:
+        if self.transport.uses_collectives:
             self._forbid_capture()
         try:
             if self.row.device.type == "cuda":
@@ -71,10 +73,10 @@ class Channel:
             self.order.run(self.transport.leave)
             self.order.finish()
 
-    def make_plan(self, step: Step, ids: Tensor) -> None:
+    def make_plan(self, step: Step, ids: Tensor, planner: Planner | None = None) -> None:
         _plan.count_pairs(self.window, step.plan, ids)
         self.transport.meet(step)
-        _plan.place_pairs(self.window, step.plan, ids)
+        (planner or self.planner).place(self.window, step.plan, ids)
 
     def dispatch(
         self,
@@ -82,16 +84,18 @@ class Channel:
         ids: Tensor | None,
         given: tuple[Tensor, Tensor | None],
         results: tuple[Tensor, Tensor | None],
+        planner: Planner | None = None,
     ) -> None:
         """With ids it first fills in the plan. The pairs are rows and route weights; a result may be the window's."""
         window = self.window
         hidden, weights = given
-        step = Step(Call.dispatch.tag(ids is None, weights is None), plan, ids is not None, self.multiprocessors)
+        tag = Call.dispatch.tag(ids is None, weights is None, *(planner or self.planner).settings())
+        step = Step(tag, plan, ids is not None, self.multiprocessors)
         with self._in_step():
             if ids is None:
                 self.transport.meet(step)
             else:
-                self.make_plan(step, ids)
+                self.make_plan(step, ids, planner)
             self.transport.send_rows(step, hidden, weights)
             _native.library().expand_rows(
                 *self._start(),

@@ -47,11 +47,9 @@ def row_format(width: int, dtype: torch.dtype, device: torch.device) -> RowForma
     return row
 
 
-def token_count(window: Window, tokens: int, limit_name: str) -> None:
-    if tokens > window.geometry.tokens:
-        raise ValueError(
-            f"too many tokens: rank {window.rank} has {tokens}, and {limit_name} is {window.geometry.tokens}"
-        )
+def token_count(window: Window, tokens: int, limit_name: str, limit: int) -> None:
+    if tokens > limit:
+        raise ValueError(f"too many tokens: rank {window.rank} has {tokens}, and {limit_name} is {limit}")
 
 
 def plan(window: Window, given: object) -> MoonEPCommPlan:

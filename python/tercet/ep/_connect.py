@@ -11,6 +11,7 @@ from tercet.ep._geometry import Geometry
 from tercet.ep._group import Group
 from tercet.ep._lifelines import Lifelines
 from tercet.ep._mapped import PeerMemory, SharedMemory
+from tercet.ep._nodes import Nodes
 from tercet.ep._transport import Transport
 from tercet.ep._window import RowFormat, Window
 from tercet.ep._wire import Wire
@@ -45,9 +46,10 @@ def connect(group: Group, geometry: Geometry, row: RowFormat, choice: str) -> Tr
     if device.type == "cuda":
         _warn_of_idle_gpus(group, device)
     if choice != "distributed":
+        nodes = _sharing.find_nodes(group, device) if choice == "auto" else ()
         try:
-            window = Window(geometry, group.rank, row, lambda size: _sharing.share(group, size, device))
-            return mapped(window)
+            window = Window(geometry, group.rank, row, lambda size: _sharing.share(group, size, device, nodes))
+            return Nodes(window, Wire(group, device), nodes) if nodes else mapped(window)
         except _sharing.CannotShareError as error:
             if choice == "memory":
                 raise

@@ -63,7 +63,7 @@ def _new_engine(group: Group, shape: LayerShape, row: RowFormat) -> Engine:
 
     def allocate(size: int) -> Tensor:
         if channel.maps_memory:
-            return _sharing.share(group, size, row.device)
+            return _sharing.share(group, size, row.device, channel.transport.node_starts)
         return torch.empty(size, dtype=torch.uint8, device=row.device).expand(group.size, size)
 
     return Engine(channel, shape.inner_size, allocate if group.size > 1 else None)

@@ -4,16 +4,17 @@ import abc
 import ctypes
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from tercet.ep import _native
+from tercet.ep import _native, _rows
 from tercet.ep._errors import CommunicationError, name_ranks
 from tercet.ep._lifelines import Lifelines
 from tercet.ep._native import address
-from tercet.ep._plan import MoonEPCommPlan, tokens_of
+from tercet.ep._plan import MoonEPCommPlan
 from tercet.ep._protocol import Call, Fault
+from tercet.ep._traffic import Cargo, Traffic
 from tercet.ep._transport import Parts, Step
 from tercet.ep._window import Window
 
@@ -24,8 +25,12 @@ _PATIENCE_S = 2.0  # once the group is ending anyway
 
 
 class MappedTransport(abc.ABC):
+    maps_memory = True
+    uses_collectives = False
+    node_starts: tuple[int, ...] = ()
+
     def __init__(self, window: Window, timeout: float) -> None:
-        self.window = window
+        self.window, self.traffic = window, Traffic()
         self._timeout = timeout
         self._headers = window.peers(window.header)
         self._library = _native.library()
@@ -34,46 +39,27 @@ class MappedTransport(abc.ABC):
     def meet(self, step: Step) -> None: ...
 
     def send_rows(self, step: Step, hidden: Tensor, weights: Tensor | None) -> None:
-        window = self.window
-        self._library.scatter_rows(
-            *self._start(step),
-            tokens_of(step.plan),
-            window.row.bytes,
-            *map(address, (step.plan.dst, hidden, weights, window.pair_links if step.is_planning else None)),
-            *window.peers(window.rows),
-            *window.peers(window.weights),
-            *window.peers(window.links),
-        )
+        links = self.window.pair_links if step.is_planning else None
+        self.traffic.memory[Cargo.rows] += _rows.scatter(self.window, step, step.plan.dst, hidden, weights, links)
         self.meet(step)
 
     def fetch_rows(self, step: Step, hidden: Tensor, weights: Tensor | None) -> None:
-        window = self.window
-        self._library.gather_rows(
-            *self._start(step),
-            tokens_of(step.plan),
-            window.row.bytes,
-            _native.ELEMENTS[window.row.dtype],
-            address(step.plan.dst),
-            *window.peers(window.rows),
-            *window.peers(window.weights),
-            address(hidden),
-            address(weights),
-        )
+        self.traffic.memory[Cargo.rows] += _rows.gather(self.window, step, step.plan.dst, hidden, weights)
         self.meet(step)  # after which this rank may write its window again
 
     def lend_experts(self, step: Step, parts: Sequence[Parts]) -> None:
         for part in parts:
-            self._library.lend_experts(*self._start(step), *parts_arguments(step.plan, part))
+            self._move_experts(self._library.lend_experts, step, part)
         self.meet(step)
 
     def collect_gradients(self, step: Step, parts: Sequence[Parts]) -> None:
         for part in parts:
-            element = _native.ELEMENTS[part.own.dtype]
-            self._library.collect_gradients(*self._start(step), *parts_arguments(step.plan, part), element)
+            self._move_experts(self._library.collect_gradients, step, part, _native.ELEMENTS[part.own.dtype])
         self.meet(step)
 
-    def _start(self, step: Step) -> tuple[int, ...]:
-        return *_native.launch(self.window.row.device, step.multiprocessors), *self.window.member
+    def _move_experts(self, move: Callable[..., int], step: Step, parts: Parts, *more: int) -> None:
+        arguments = (*_rows.start(self.window, step), *parts_arguments(step.plan, parts), *more)
+        self.traffic.memory[Cargo.experts] += move(*arguments)
 
     def _barrier(self, step: Step | Call, timeout: float, note: Note = None) -> list[int]:
         window = self.window

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,13 +13,15 @@ from torch._compile import _disable_dynamo
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-from tercet.ep import _checks, _native, _shards
+from tercet.ep import _checks, _native, _plan, _shards
 from tercet.ep._arithmetic import ACTIVATIONS
 from tercet.ep._connect import transport_choice
-from tercet.ep._engine import Engine, Experts, Saved
+from tercet.ep._engine import Engine, Experts, Manner, Saved
 from tercet.ep._engines import LayerShape, find_engine
 from tercet.ep._geometry import Geometry, real_number, whole_number
 from tercet.ep._group import Group
+from tercet.ep._keeping import Keeping
+from tercet.ep._planner import capacity_for, whole_shares
 
 _LEAST_CAPACITY = 256  # tokens
 _SHARDED = ("gate_up", "down")
@@ -30,6 +33,8 @@ class MoE(nn.Module):
     Every rank of the group must call it, and its backward pass, even with no tokens. `gate_up` and `down` hold the
     experts in `own_experts`. Their gradients cover all ranks' tokens; the router's cover this rank's.
     """
+
+    _shares: tuple[int, ...] = ()
 
     def __init__(
         self,
@@ -82,6 +87,7 @@ class MoE(nn.Module):
         self.gate_up = nn.Parameter(torch.empty(count, 2 * inner_size, hidden_size, device=device, dtype=dtype))
         self.down = nn.Parameter(torch.empty(count, hidden_size, inner_size, device=device, dtype=dtype))
         self._engines: dict[tuple[torch.device, torch.dtype, int], Engine] = {}
+        self._keeping = Keeping()
         self.reset_parameters()
         if self._group.size > 1:
             # DDP reads this of the outermost module only, and spells its names in both ways.
@@ -106,7 +112,24 @@ class MoE(nn.Module):
         return f"{sizes}, own_experts={self.own_experts}, activation={self.activation}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_engines": {}}
+        return {name: value for name, value in super().__getstate__().items() if name != "_keeping"} | {"_engines": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_keeping": Keeping()})
+
+    @property
+    def shares(self) -> tuple[float, ...]:
+        """The fraction of all pairs that each rank computes. Set it to the same numbers on every rank, or to None."""
+        shares = self._shares or (1,) * self._group.size
+        return tuple(share / sum(shares) for share in shares)
+
+    @shares.setter
+    def shares(self, given: Sequence[float] | None) -> None:
+        shares, tokens = whole_shares(given, self._group.size), self._shape.max_tokens
+        if capacity_for(tokens, shares) != capacity_for(tokens, self._shares):
+            self._engines = {}
+            self._keeping.drop_pools()
+        self._shares = shares
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """As DTensors, or distributed checkpoints would take each rank's experts for replicas, and keep one rank's."""
@@ -148,9 +171,11 @@ class MoE(nn.Module):
         dtype = torch.get_autocast_dtype(device.type) if casts else self.gate_up.dtype
         leading = x.shape[:-1] if isinstance(x, Tensor) else torch.Size()
         engine = self._engine_for(dtype, leading.numel())
+        manner = Manner(self.activation, self._shares, self._keeping.copies_for(engine))
         with engine.lock, engine.channel.admitting():
+            self._keeping.check_unchanged((self.gate_up, self.down))
             _checks.tensor("x", x, (*leading, shape.hidden_size), None if casts else [dtype], device)
-            _checks.token_count(engine.channel.window, leading.numel(), "max_tokens")
+            _checks.token_count(engine.channel.window, leading.numel(), "max_tokens", shape.max_tokens or leading.numel())
             if ids is None and weights is None:
                 ids, weights = self.route(x)
             ids = _checks.tensor("expert_ids", ids, (*leading, shape.top_k), [torch.int32, torch.int64], device)
@@ -165,17 +190,23 @@ class MoE(nn.Module):
                 _checks.tensor("down", self.down, (count, width, inner), None, device).to(dtype),
             )
         keep = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-        result: Tensor = _Experts.apply(engine, self.activation, keep, ids.reshape(-1, shape.top_k), *tensors)
+        result: Tensor = _Experts.apply(engine, manner, keep, ids.reshape(-1, shape.top_k), *tensors)
         return result.view(x.shape)
 
     def _engine_for(self, dtype: torch.dtype, tokens: int) -> Engine:
         # Alone and with no limit, capacities double. The smaller engines stay, since a CUDA graph may use them.
-        capacity = self._shape.max_tokens or max(_LEAST_CAPACITY, 1 << (tokens - 1).bit_length())
+        most = self._shape.max_tokens or max(_LEAST_CAPACITY, 1 << (tokens - 1).bit_length())
+        capacity = capacity_for(most, self._shares)
+        if self._shares:
+            _native.require_cpu("MoE.shares", self.gate_up.device)
+        if self._keeping.slots and self._group.size > 1:
+            _native.require_cpu("keep_copies", self.gate_up.device)
         key = (self.gate_up.device, dtype, capacity)
         if key not in self._engines:
             # If the peers have a channel already, that is where they wait to hear of a bad type.
             older = next(iter(self._engines.values()), None)
             settings = {"activation": self.activation, "dtype": dtype, "device": self.gate_up.device.type}
+            settings["shares"] = self.shares
             if older is None:
                 self._group.agree("MoE's first call", **dataclasses.asdict(self._shape), **settings)
             with older.channel.admitting() if older else contextlib.nullcontext():
@@ -186,35 +217,62 @@ class MoE(nn.Module):
         return self._engines[key]
 
 
+@contextlib.contextmanager
+def keep_copies(model: nn.Module, slots: int = 4) -> Iterator[None]:
+    """While the weights stay as they are, each MoE in `model` keeps up to `slots` copies a rank from call to call.
+
+    Its plans then use those before they make new ones. All ranks must enter and leave at the same calls."""
+    slots = whole_number("slots", slots)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    layers = [module._keeping for module in model.modules() if isinstance(module, MoE)]
+    if not layers:
+        raise ValueError(f"this {type(model).__name__} has no tercet.ep.MoE layer")
+    if any(layer.slots for layer in layers):
+        raise RuntimeError("a layer of this model is inside keep_copies already")
+    for layer in layers:
+        layer.slots = slots
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.end()
+
+
 # The lazy form, since importing the compiler takes a second.
 _run_uncompiled = _disable_dynamo(MoE._run)
 
 
 class _Experts(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, engine: Engine, activation: str, keep: bool, *tensors: Tensor) -> Tensor:
+    def forward(ctx: Any, engine: Engine, manner: Manner, keep: bool, *tensors: Tensor) -> Tensor:
         ids, hidden, weights, *experts = map(_checks.readable, tensors)
         with engine.lock, torch.autocast(hidden.device.type, enabled=False):
             result, saved = engine.channel.order.run(
-                lambda: engine.forward(hidden, ids, weights, Experts(*experts), activation, keep=keep)
+                lambda: engine.forward(hidden, ids, weights, Experts(*experts), manner, keep=keep)
             )
         if keep:
-            ctx.engine, ctx.activation, ctx.plan = engine, activation, saved.plan
-            ctx.save_for_backward(saved.rows, saved.weights, saved.gate_up, *tensors[-2:])
+            ctx.engine, ctx.manner, ctx.plan = engine, manner, saved.plan
+            # Activation checkpointing makes the rows anew, and with other copies held, by another plan.
+            plan = _plan.memory_of(saved.plan) if hidden.is_cpu else None
+            ctx.save_for_backward(plan, saved.rows, saved.weights, saved.gate_up, *tensors[-2:])
         return result
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         engine: Engine = ctx.engine
-        rows, weights, projected, *experts = map(_checks.readable, ctx.saved_tensors)
-        saved = Saved(ctx.plan, rows, weights, projected)
+        plan, (memory, *tensors) = ctx.plan, ctx.saved_tensors
+        if memory is not None and memory[-1] != plan._stamp:
+            plan = _plan.blank_plan(engine.channel.window, _plan.tokens_of(plan), memory)
+        rows, weights, projected, *experts = map(_checks.readable, tensors)
+        saved = Saved(plan, rows, weights, projected)
         with engine.lock, torch.autocast(gradient.device.type, enabled=False):
             with engine.channel.admitting():
                 gradient = _checks.readable(gradient)
             result = engine.channel.order.run(
                 lambda: engine.backward(
-                    saved, gradient, Experts(*experts), ctx.activation, of_experts=any(ctx.needs_input_grad[-2:])
+                    saved, gradient, Experts(*experts), ctx.manner, of_experts=any(ctx.needs_input_grad[-2:])
                 )
             )
         return None, None, None, None, result.hidden, result.weights, *(result.experts or (None, None))

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tercet.ep import _native, _plan
-from tercet.ep._geometry import Geometry
+from tercet.ep import _native
+from tercet.ep._geometry import Geometry, whole_number
+from tercet.ep._planner import Planner, whole_shares
 from tercet.ep._window import RowFormat, Window
 
 
@@ -20,41 +21,71 @@ class Placement:
     copies: int
 
 
-def plan(counts: Any, tolerance: float = 0.0) -> Placement:
+def plan(
+    counts: Any, tolerance: float = 0.0, *, ranks_per_node: int | None = None, shares: Any = None, held: Any = None
+) -> Placement:
     """Shares out token-expert pairs, given how many each rank sends to each expert: integers [ranks, experts].
 
     The ranks' totals differ by at most one. With a tolerance, such as 0.02, a rank may instead exceed the mean by that
     fraction. Expert e's home is rank e // ceil(experts / ranks). Counts on a GPU are planned there, to the same result.
+
+    With `ranks_per_node`, few experts leave their node. `shares` has a number for each rank, and its total is in that
+    proportion. `held` is an earlier `experts_to_copy`, whose copies are used first. These three are planned on the CPU.
     """
-    counts = _checked(counts)
-    ranks, experts = counts.shape
-    geometry = Geometry.of(ranks=ranks, experts=experts, tokens=0, top_k=1, padding=1, tolerance=tolerance)
-    device = _native.resolve_device(counts.device)
-    with _native.using(device):
-        row = RowFormat(1, torch.float32, device)
-        window = Window(geometry, 0, row, lambda size: torch.zeros(1, size, dtype=torch.uint8, device=device))
-        window.counts[:, :experts] = counts
-        result = _plan.blank_plan(window, 0)
-        _plan.place_pairs(window, result, None)
-        copies = result.experts_to_copy
-        return Placement(result.load.long(), copies.long(), int((copies >= 0).sum()))
-
-
-def _checked(given: Any) -> Tensor:
-    if hasattr(given, "flags"):  # PyTorch objects to NumPy arrays that are reversed or read-only
-        given = given.copy()
-    try:
-        counts = given if isinstance(given, Tensor) else torch.as_tensor(given, device="cpu")
-    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
-        raise ValueError(f"counts must be integers [ranks, experts]: {error}") from error
-    if counts.ndim != 2 or counts.numel() == 0:
-        raise ValueError(f"counts must be [ranks, experts] and not empty, not {list(counts.shape)}")
-    if counts.is_floating_point() or counts.is_complex() or counts.dtype == torch.bool:
-        raise TypeError(f"counts must be integers, not {counts.dtype}")
-    counts = counts.long()
+    counts = _checked("counts", counts)
     if (counts < 0).any():
         rank, expert = (counts < 0).nonzero()[0].tolist()
         raise ValueError(f"rank {rank} has a negative count for expert {expert}: {int(counts[rank, expert])}")
     if counts.double().sum() >= 2**31:
         raise ValueError("counts must add up to less than 2**31")
-    return counts
+    ranks, experts = counts.shape
+    geometry = Geometry.of(ranks=ranks, experts=experts, tokens=0, top_k=1, padding=1, tolerance=tolerance)
+    planner = Planner(
+        () if ranks_per_node is None else even_nodes(ranks, whole_number("ranks_per_node", ranks_per_node)),
+        whole_shares(shares, ranks),
+        None if held is None else _checked_copies(geometry, held),
+    )
+    device = _native.resolve_device(counts.device if planner.is_plain else "cpu")
+    with _native.using(device):
+        window = planning_window(geometry, 0, device)
+        window.counts[:, :experts] = counts
+        result = planner.blank_plan(window, 0)
+        planner.place(window, result, None)
+        load, copies = (x.to(counts.device, torch.int64) for x in (result.load, result.experts_to_copy))
+        return Placement(load, copies, int((copies >= 0).sum()))
+
+
+def even_nodes(ranks: int, ranks_per_node: int) -> tuple[int, ...]:
+    return (*range(0, ranks, ranks_per_node), ranks) if 1 < ranks_per_node < ranks else ()
+
+
+def planning_window(geometry: Geometry, rank: int, device: torch.device) -> Window:
+    row = RowFormat(1, torch.float32, device)
+    return Window(geometry, rank, row, lambda size: torch.zeros(1, size, dtype=torch.uint8, device=device))
+
+
+def _checked_copies(geometry: Geometry, given: Any) -> Tensor:
+    held = _checked("held", given).cpu()
+    if len(held) != geometry.ranks or held.shape[1] > geometry.homed:
+        raise ValueError(f"held must be [{geometry.ranks}, at most {geometry.homed}], not {list(held.shape)}")
+    for rank, slots in enumerate(held.tolist()):
+        experts = [expert for expert in slots if expert != -1]
+        is_foreign = all(0 <= e < geometry.experts and e // geometry.homed != rank for e in experts)
+        if not is_foreign or len(set(experts)) < len(experts):
+            raise ValueError(f"held must name other ranks' experts once each, or -1, but rank {rank} has {slots}")
+    return held.int().contiguous()
+
+
+def _checked(name: str, given: Any) -> Tensor:
+    shape = "[ranks, experts]" if name == "counts" else "[ranks, slots]"
+    if hasattr(given, "flags"):  # PyTorch objects to NumPy arrays that are reversed or read-only
+        given = given.copy()
+    try:
+        table = given if isinstance(given, Tensor) else torch.as_tensor(given, device="cpu")
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        raise ValueError(f"{name} must be integers {shape}: {error}") from error
+    if table.ndim != 2 or table.numel() == 0:
+        raise ValueError(f"{name} must be {shape} and not empty, not {list(table.shape)}")
+    if table.is_floating_point() or table.is_complex() or table.dtype == torch.bool:
+        raise TypeError(f"{name} must be integers, not {table.dtype}")
+    return table.long()

@@ -1,4 +1,4 @@
-"""One step's plan, and the two native steps that make it."""
+"""One step's plan, and the counting that starts it."""
 
 import dataclasses
 from typing import Any
@@ -36,21 +36,27 @@ class MoonEPCommPlan:
     _stamp: Tensor = dataclasses.field(repr=False)
     _geometry: Geometry = dataclasses.field(repr=False)
     _rank: int = dataclasses.field(repr=False)
-    _routes: list[Any] = dataclasses.field(repr=False)  # what torch.distributed's transport has worked out for it
+    _routes: dict[str, Any] = dataclasses.field(repr=False)  # what a transport has worked out for it, by its name
 
     def clone(self) -> "MoonEPCommPlan":
         tensors: dict[str, Any] = {name: x.clone() for name, x in vars(self).items() if isinstance(x, Tensor)}
         return dataclasses.replace(self, **tensors)
 
 
-def blank_plan(window: Window, tokens: int) -> MoonEPCommPlan:
+def blank_plan(window: Window, tokens: int, memory: Tensor | None = None) -> MoonEPCommPlan:
+    """With the `memory_of` a plan, it is that plan again."""
     g = window.geometry
     pairs, segments = tokens * g.top_k, 2 * g.homed
     sizes = (g.ranks * g.homed, pairs, 2 * segments, 2, g.ranks * g.experts, segments, g.rows, 1)
-    memory = torch.empty(sum(sizes), dtype=torch.int32, device=window.row.device)
+    if memory is None:
+        memory = torch.empty(sum(sizes), dtype=torch.int32, device=window.row.device)
     copies, dst, ranges, stats, load, ends, links, stamp = memory.split_with_sizes(sizes)
     tables = (copies.view(g.ranks, -1), dst, ranges.view(-1, 2), stats, load.view(g.ranks, -1), ends, links, stamp)
-    return MoonEPCommPlan(pairs, g.ranks, g.experts, g.rows, g.top_k, *tables, g, window.rank, [])
+    return MoonEPCommPlan(pairs, g.ranks, g.experts, g.rows, g.top_k, *tables, g, window.rank, {})
+
+
+def memory_of(plan: MoonEPCommPlan) -> Tensor | None:
+    return plan._stamp._base
 
 
 def tokens_of(plan: MoonEPCommPlan) -> int:
@@ -70,17 +76,4 @@ def count_pairs(window: Window, plan: MoonEPCommPlan, ids: Tensor) -> None:
         tokens_of(plan),
         *map(_native.address, (ids, plan.dst, window.scratch)),
         *window.peers(window.counts),
-    )
-
-
-def place_pairs(window: Window, plan: MoonEPCommPlan, ids: Tensor | None) -> None:
-    """Fills in the plan, once the window has every rank's counts."""
-    tables = (plan.load, plan.experts_to_copy, plan._segment_ends, plan.zero_fill_ranges, plan.remote_stats)
-    arrays = (ids, plan.dst, window.scratch, window.counts, *tables, plan._stamp, window.pair_links, window.links)
-    _native.library().place_pairs(
-        *_native.launch(window.row.device),
-        *window.member,
-        tokens_of(plan),
-        *map(_native.address, arrays),
-        window.report_address,
     )

@@ -79,7 +79,8 @@ def mismatch(other: int, their_tag: int, rank: int, our_tag: int) -> Communicati
     if theirs == ours:
         message = (
             f"rank {other} and rank {rank} disagree on the arguments of {ours.name}: all ranks must pass the same "
-            "step's plan or none, the same optional tensors, and weights of the same shapes and types"
+            "step's plan or none, the same optional tensors, and weights of the same shapes and types; and their "
+            "layers must have the same shares, and enter keep_copies together"
         )
     else:
         message = f"rank {other} called {theirs.name} while rank {rank} called {ours.name}"

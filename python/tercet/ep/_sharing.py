@@ -1,6 +1,7 @@
 """Memory that all ranks of a group map: a chunk for each, end to end. The chunks travel as file descriptors."""
 
 import contextlib
+import itertools
 import os
 import secrets
 import socket
@@ -30,8 +31,23 @@ def granularity(device: torch.device) -> int:
         return int(_native.library().granularity(_native.index_of(device)))
 
 
-def share(group: Group, least_bytes: int, device: torch.device, *, local_first: bool = False) -> Tensor:
-    """Zeroed bytes [ranks, chunk], with chunk i in rank i's memory; or with `local_first`, in rank (this + i)'s."""
+def find_nodes(group: Group, device: torch.device) -> tuple[int, ...]:
+    """Collective. The first rank of each run of ranks on one machine, then their number; or empty for one level."""
+    if device.type != "cpu":
+        return ()
+    hosts = group.gather("finding the nodes", _host())
+    starts = [rank for rank, host in enumerate(hosts) if rank == 0 or host != hosts[rank - 1]]
+    return (*starts, group.size) if 1 < len(starts) < group.size else ()
+
+
+def share(
+    group: Group, least_bytes: int, device: torch.device, node_starts: Sequence[int] = (), *, local_first: bool = False
+) -> Tensor:
+    """Zeroed bytes [ranks, chunk], with chunk i in rank i's memory; or with `local_first`, in rank (this + i)'s.
+
+    With `node_starts`, the chunks of other nodes' ranks all alias one spare."""
+    nodes = itertools.starmap(range, itertools.pairwise(node_starts or (0, group.size)))
+    near = next(node for node in nodes if group.rank in node)
     with contextlib.ExitStack() as stack, _native.using(device):
         listener = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
         name = f"tercet-ep-{secrets.token_hex(16)}"
@@ -43,12 +59,14 @@ def share(group: Group, least_bytes: int, device: torch.device, *, local_first: 
             listener.listen(group.size)
 
         hosts, names = zip(*group.gather("sharing memory", [_host(), name]), strict=True)
-        if apart := [rank for rank, host in enumerate(hosts) if host != hosts[0]]:
+        if not node_starts and (apart := [rank for rank, host in enumerate(hosts) if host != hosts[0]]):
             message = f"rank {apart[0]} is not on rank 0's machine, in its network namespace and under its user"
             raise CannotShareError(message, apart)
 
         with _all_or_none(group, "mapping shared memory"):
-            descriptors = _swap_descriptors(stack, group, listener, names, own)
+            descriptors = [_allocate(stack, chunk_bytes, device) if node_starts else own] * group.size
+            addresses = {rank: names[rank] for rank in near}
+            descriptors[near.start : near.stop] = _swap_descriptors(stack, group, listener, addresses, own)
             start = group.rank if local_first else 0
             memory = _map(chunk_bytes, descriptors[start:] + descriptors[:start], device)
             if device.type == "cuda":  # the CPU's comes zeroed, and takes no room until it is touched
@@ -78,7 +96,7 @@ def is_local_first(pool: Tensor) -> bool:
 
 
 def is_shared(pool: Tensor, group: Group) -> bool:
-    """Whether `pool[r]` lies in rank r's memory, for each rank."""
+    """Whether `pool[r]` lies in rank r's memory, for each rank of this node."""
     members, chunk_bytes = _SHARED.get(pool.untyped_storage(), (None, 0))
     return group.size == 1 or (members == group.members and pool.stride(0) * pool.element_size() == chunk_bytes)
 
@@ -119,15 +137,15 @@ def _map(chunk_bytes: int, descriptors: list[int], device: torch.device) -> Tens
 
 
 def _swap_descriptors(
-    stack: contextlib.ExitStack, group: Group, listener: socket.socket, names: Sequence[str], own: int
+    stack: contextlib.ExitStack, group: Group, listener: socket.socket, names: dict[int, str], own: int
 ) -> list[int]:
-    descriptors = {group.rank: own}
+    descriptors, ring = {group.rank: own}, list(names)
     # Round a ring, since the kernel limits how many descriptors a user may have in flight.
     listener.settimeout(group.timeout)
-    for distance in range(1, group.size):
+    for distance in range(1, len(ring)):
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
             connection.settimeout(group.timeout)
-            connection.connect(f"\0{names[(group.rank + distance) % group.size]}")
+            connection.connect(f"\0{names[ring[(ring.index(group.rank) + distance) % len(ring)]]}")
             socket.send_fds(connection, [str(group.rank).encode()], [own])
         while len(descriptors) <= distance:
             with listener.accept()[0] as connection:
@@ -140,4 +158,4 @@ def _swap_descriptors(
                 raise OSError("a peer's memory did not arrive; this process may have too many open files")
             stack.callback(os.close, received[0])
             descriptors[int(sender)] = received[0]
-    return [descriptors[rank] for rank in range(group.size)]
+    return [descriptors[rank] for rank in ring]

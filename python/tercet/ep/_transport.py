@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from tercet.ep._plan import MoonEPCommPlan
+from tercet.ep._traffic import Traffic
 from tercet.ep._window import Window
 
 
@@ -31,6 +32,10 @@ class Transport(Protocol):
 
     name: str
     window: Window
+    traffic: Traffic
+    maps_memory: bool  # of some of its peers
+    uses_collectives: bool
+    node_starts: tuple[int, ...]  # empty unless it has two levels
 
     def meet(self, step: Step) -> None:
         """Waits until all ranks have reached this call, and so have finished with what it overwrites. When it is

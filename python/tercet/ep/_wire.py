@@ -12,6 +12,7 @@ from torch import Tensor
 from tercet.ep import _errors
 from tercet.ep._errors import CommunicationError, name_ranks
 from tercet.ep._group import Group
+from tercet.ep._traffic import Cargo, Traffic
 
 _SLICE_S = 0.1
 _GRACE_S = 2.0  # for the other survivors to answer a roll call
@@ -19,7 +20,7 @@ _GRACE_S = 2.0  # for the other survivors to answer a roll call
 
 class Wire:
     def __init__(self, group: Group, device: torch.device) -> None:
-        self._group = group
+        self._group, self.traffic = group, Traffic()
         backends = dict(entry.split(":") for entry in dist.get_backend_config(group.process_group).split(","))
         if device.type == "cuda" and backends.get("cuda", "gloo") != "gloo":
             self._device = device
@@ -30,12 +31,13 @@ class Wire:
         # NCCL connects in its first call, which blocks with no deadline. Right now every rank is known to be here.
         self.broadcast("opening a channel", torch.zeros(1, device=device))
 
-    def exchange(self, call: str, data: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+    def exchange(self, call: str, data: Tensor, sent: Sequence[int], received: Sequence[int], cargo: Cargo = Cargo.control) -> Tensor:
         """An all-to-all of `data`'s rows: so many to each rank, and so many from each."""
         # As bytes, which every back end can send.
         row_shape = data.shape[1:]
         outgoing = data.reshape(len(data), row_shape.numel()).view(torch.uint8).to(self._device)
         incoming = outgoing.new_empty(sum(received), outgoing.shape[1])
+        self.traffic.network[cargo] += (sum(sent) - sent[self._group.rank]) * outgoing.shape[1]
         self._finish(
             call,
             lambda: dist.all_to_all_single(

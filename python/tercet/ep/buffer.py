@@ -14,6 +14,8 @@ from tercet.ep._group import Group
 
 __all__ = ["create_nvl_dist_tensor", "get_vmm_granularity", "local_first_chunk_index", "pad_dim0_for_alignment"]
 
+_ENOUGH = "which is all that prefetch_weight and reduce_grad need"
+
 
 def get_vmm_granularity(*, device: torch.device | str | None = None) -> int:
     """The bytes that a rank's chunk must be a multiple of. A GPU's also suit the CPU."""
@@ -66,11 +68,13 @@ def create_nvl_dist_tensor(
     size = first * math.prod(rest) * dtype.itemsize
     if size >= 2**56:
         raise ValueError(f"a chunk of {size} bytes is more than any machine can map")
+    nodes = _sharing.find_nodes(ranks, device)
     try:
-        memory = _sharing.share(ranks, size, device, local_first=local_first)
+        memory = _sharing.share(ranks, size, device, nodes, local_first=local_first)
+        if nodes:
+            warnings.warn(f"only this node's chunks are real, {_ENOUGH}", stacklevel=2)
     except _sharing.CannotShareError as error:
-        message = f"only this rank's chunk is real, which is all that prefetch_weight and reduce_grad need: {error}"
-        warnings.warn(message, stacklevel=2)
+        warnings.warn(f"only this rank's chunk is real, {_ENOUGH}: {error}", stacklevel=2)
         memory = _sharing.stand_in(ranks, size, device, local_first=local_first)
     return memory.view(dtype).view(ranks.size * first, *rest)
 

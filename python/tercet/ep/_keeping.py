@@ -1,0 +1,45 @@
+"""A stretch of calls in which a layer's weights do not change."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from tercet.ep._engine import Engine
+from tercet.ep._kept import KeptCopies
+
+
+class Keeping:
+    """One layer's. Its pools outlast a stretch, since making them takes milliseconds."""
+
+    def __init__(self) -> None:
+        self.slots = 0  # outside a stretch
+        self._versions: list[int] | None = None
+        self._copies: dict[Engine, KeptCopies] = {}
+        self._pools: dict[Engine, list[Tensor]] = {}
+
+    def end(self) -> None:
+        for copies in self._copies.values():
+            copies.is_valid = False  # a backward pass may still have them
+        self.slots, self._versions, self._copies = 0, None, {}
+
+    def drop_pools(self) -> None:
+        self._copies, self._pools = {}, {}
+
+    def check_unchanged(self, weights: Sequence[Tensor]) -> None:
+        if self.slots:
+            versions = [0 if x.is_inference() else x._version for x in weights]
+            if self._versions not in (None, versions):
+                raise RuntimeError("the experts' weights changed inside keep_copies; leave it before you change them")
+            self._versions = versions
+
+    def copies_for(self, engine: Engine) -> KeptCopies | None:
+        """Collective."""
+        if not self.slots or not engine.pools:
+            return None
+        if engine not in self._copies:
+            slots = min(self.slots, engine.channel.geometry.homed)
+            if engine not in self._pools or self._pools[engine][0].shape[1] != slots:
+                engine.channel.group.agree("keep_copies", slots=slots)
+                self._pools[engine] = engine.make_pools(slots)
+            self._copies[engine] = KeptCopies(engine.channel, self._pools[engine])
+        return self._copies[engine]

@@ -1,0 +1,86 @@
+"""What a plan depends on besides the counts: the ranks' nodes and shares, and the copies that they hold."""
+
+import dataclasses
+import math
+import warnings
+import zlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tercet.ep import _native, _plan
+from tercet.ep._geometry import real_number
+from tercet.ep._native import address
+from tercet.ep._plan import MoonEPCommPlan
+from tercet.ep._window import Window
+
+_MOST_SHARE = 2**20
+_HEADROOM_STEPS = 4  # so that a small change of shares seldom needs a new receive buffer
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Planner:
+    node_starts: tuple[int, ...] = ()  # each node's first rank, then the number of ranks; empty for one node
+    shares: tuple[int, ...] = ()  # empty if they are equal
+    held: Tensor | None = None  # int32 [ranks, slots]
+
+    @property
+    def is_plain(self) -> bool:
+        """Only then can a GPU plan."""
+        return not self.node_starts and not self.shares and self.held is None
+
+    def settings(self) -> tuple[object, ...]:
+        """What could differ between ranks, and must not."""
+        return self.shares if self.held is None else (*self.shares, zlib.crc32(repr(self.held.tolist()).encode()))
+
+    def blank_plan(self, window: Window, tokens: int) -> MoonEPCommPlan:
+        return _plan.blank_plan(window, tokens)
+
+    def place(self, window: Window, plan: MoonEPCommPlan, ids: Tensor | None) -> None:
+        """Fills in the plan, once the window has every rank's counts."""
+        self._solve(window, plan, ids, window.links)
+
+    def _solve(self, window: Window, plan: MoonEPCommPlan, ids: Tensor | None, row_links: Tensor) -> None:
+        tables = (plan.load, plan.experts_to_copy, plan._segment_ends, plan.zero_fill_ranges, plan.remote_stats)
+        arrays = (ids, plan.dst, window.scratch, window.counts, *tables, plan._stamp, window.pair_links, row_links)
+        start = (*_native.launch(window.row.device), *window.member, _plan.tokens_of(plan))
+        arguments = (*start, *map(address, arrays), window.report_address)
+        if self.is_plain:
+            _native.library().place_pairs(*arguments)
+            return
+        starts, shares = (
+            torch.tensor(numbers, dtype=torch.int32, device="cpu")
+            for numbers in (self.node_starts or (0, plan.R), self.shares or (1,) * plan.R)
+        )
+        held = (0, 0) if self.held is None else (self.held.shape[1], address(self.held))
+        fits = _native.library().place_in_cluster(*arguments, len(starts) - 1, address(starts), address(shares), *held)
+        if not fits and self.shares:
+            message = "tercet.ep gave all ranks the same load, as their shares need more copies than a rank has slots"
+            warnings.warn(message, stacklevel=1)
+
+
+def whole_shares(given: Any, ranks: int) -> tuple[int, ...]:
+    """A user's shares as the planner takes them."""
+    if given is None:
+        return ()
+    try:
+        numbers = [real_number("each share", x) for x in (given.tolist() if hasattr(given, "tolist") else given)]
+    except TypeError as error:
+        raise TypeError(f"shares must be a number for each rank: {error}") from None
+    if len(numbers) != ranks:
+        raise ValueError(f"shares must have a number for each of the {ranks} ranks, not {len(numbers)}")
+    if not all(0 < x < math.inf for x in numbers):
+        raise ValueError(f"each share must be above 0 and finite, not {numbers}")
+    largest = max(numbers)
+    if largest > _MOST_SHARE or not all(x.is_integer() for x in numbers):
+        numbers = [max(1, round(x / largest * _MOST_SHARE)) for x in numbers]
+    return tuple(map(int, numbers)) if len(set(numbers)) > 1 else ()
+
+
+def capacity_for(tokens: int, shares: tuple[int, ...]) -> int:
+    """The tokens to size a receive buffer by, if a rank holds at most `tokens`."""
+    if not shares:
+        return tokens
+    steps = -(-_HEADROOM_STEPS * len(shares) * max(shares) // sum(shares))
+    return -(-tokens * steps // _HEADROOM_STEPS)
