@@ -21,16 +21,24 @@ from tercet.ep._plan import MoonEPCommPlan
 from tercet.ep._transport import Parts
 from tercet.ep._window import alias
 
-_PROJECTIONS = ("gate", "up", "down")
+PROJECTIONS = ("gate", "up", "down")
 _BACKGROUND_MULTIPROCESSORS = 32
+_B_POSITION = 7
 
 
 class Buffer:
     """Moves tokens to their experts and back, so that every rank computes the same number. See docs/ep.md.
 
     Each rank holds at most S tokens of width H, and each token names K of E experts. Constructing it is collective, and
-    so is every call: all ranks make the same calls in the same order.
+    so is every call: all ranks make the same calls in the same order. Passing B selects MoonEP's older interface.
     """
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> "Buffer":
+        if cls is Buffer and _passes_b(arguments, keywords):
+            from tercet.ep._older_buffer import OlderBuffer  # which needs this class
+
+            return super().__new__(OlderBuffer)
+        return super().__new__(cls)
 
     def __init__(
         self,
@@ -53,10 +61,6 @@ class Buffer:
         transport: str | None = None,
     ) -> None:
         self._channel: Channel | None = None
-        if isinstance(group, int):
-            raise TypeError(
-                "group must be a process group; MoonEP's older interface, which has B there, is not offered"
-            )
         self._group = Group(group, num_ep_ranks, timeout)
         self._transport_choice = transport_choice(transport)
         self._may_move = device is None
@@ -79,6 +83,8 @@ class Buffer:
         self._stream_priority = comm_stream_priority
         self._explicitly_destroy = explicitly_destroy
         self._connect(H, dtype, device)
+
+    __new__.__wrapped__ = __init__  # type: ignore[attr-defined]  # for inspect.signature
 
     def __del__(self) -> None:
         channel = getattr(self, "_channel", None)
@@ -159,7 +165,7 @@ class Buffer:
                     _checks.tensor("tokens_per_expert", tokens_per_expert, (g.experts,), [torch.int32], row.device)
                 plan = channel.planner.blank_plan(window, len(hidden))
                 ends = torch.empty_like(plan._segment_ends)
-            elif _plan.tokens_of(_checks.plan(window, plan)) != len(hidden):
+            elif _plan.tokens_of(self._checked(plan)) != len(hidden):
                 raise ValueError(f"hidden_sh has {len(hidden)} tokens, but the plan is for {_plan.tokens_of(plan)}")
             if _overlap(hidden, window.rows):  # peers would overwrite it while it is being sent
                 hidden = hidden.clone()
@@ -190,7 +196,7 @@ class Buffer:
         channel = self._live()
         window, row = channel.window, channel.row
         with channel.admitting():
-            plan = _checks.plan(window, plan)
+            plan = self._checked(plan)
             rows = _row_input("hidden_nvsh", hidden_nvsh, window.rows, zero_copy)
             hidden = rows.new_empty(_plan.tokens_of(plan), row.width)
             weights = weights_out = None
@@ -220,9 +226,9 @@ class Buffer:
     ) -> Event | None:
         """Fills the slots that the plan uses. Any of the six pairs may be left out, and each may be of any type."""
         given = locals()
-        names = [(f"local_{x}_weight", f"{x}_prefetch_buffer") for x in _PROJECTIONS]
-        names += [(f"local_{x}_scale", f"{x}_scale_prefetch_buffer") for x in _PROJECTIONS]
-        return self._move_parts(self._live().lend_experts, plan, async_finish, names, given, None)
+        names = [(f"local_{x}_weight", f"{x}_prefetch_buffer") for x in PROJECTIONS]
+        names += [(f"local_{x}_scale", f"{x}_scale_prefetch_buffer") for x in PROJECTIONS]
+        return self._move_parts(Channel.lend_experts, plan, async_finish, names, given, None)
 
     def reduce_grad(
         self,
@@ -238,14 +244,21 @@ class Buffer:
     ) -> Event | None:
         """Adds the copies' gradients to their experts' own, and zeroes the used slots. Any pair may be left out."""
         given = locals()
+        names = [(f"local_{x}_grad", f"{x}_reduce_buffer") for x in PROJECTIONS]
+        return self._move_parts(self._reduce, plan, async_finish, names, given, _native.ELEMENTS)
+
+    def _reduce(self, channel: Channel, plan: MoonEPCommPlan, parts: Sequence[Parts], *, pools_are_shared: bool) -> None:
+        channel.collect_gradients(plan, parts, pools_are_shared=pools_are_shared)
+        channel.clear_slots(plan, parts)
+
+    def _checked(self, plan: object) -> MoonEPCommPlan:
         channel = self._live()
+        return _checks.plan(channel.window, plan, channel.planner.slots_and_segments(channel.geometry))
 
-        def reduce(plan: MoonEPCommPlan, parts: Sequence[Parts], *, pools_are_shared: bool) -> None:
-            channel.collect_gradients(plan, parts, pools_are_shared=pools_are_shared)
-            channel.clear_slots(plan, parts)
-
-        names = [(f"local_{x}_grad", f"{x}_reduce_buffer") for x in _PROJECTIONS]
-        return self._move_parts(reduce, plan, async_finish, names, given, _native.ELEMENTS)
+    def _parts(
+        self, names: tuple[str, str], given: tuple[object, object], dtypes: Collection[torch.dtype] | None
+    ) -> Parts:
+        return _checks.parts(self._live().window, names, given, dtypes)
 
     def _connect(self, width: int, dtype: torch.dtype, device: torch.device) -> None:
         transport = connect(
@@ -276,16 +289,16 @@ class Buffer:
     ) -> Event | None:
         channel = self._live()
         with channel.admitting():
-            plan = _checks.plan(channel.window, plan)
+            plan = self._checked(plan)
             used = [(own, pool) for own, pool in names if given[own] is not None or given[pool] is not None] or names[
                 :1
             ]
-            parts = [_checks.parts(channel.window, pair, (given[pair[0]], given[pair[1]]), dtypes) for pair in used]
+            parts = [self._parts(pair, (given[pair[0]], given[pair[1]]), dtypes) for pair in used]
         shared = all(_sharing.is_shared(pool, self._group) for _, pool, _ in parts)
         if channel.maps_memory and not shared:
             message = "tercet.ep moves experts through torch.distributed, as a pool is not from create_nvl_dist_tensor"
             warnings.warn(message, stacklevel=3)
-        work = functools.partial(move, plan, parts, pools_are_shared=shared)
+        work = functools.partial(move, channel, plan, parts, pools_are_shared=shared)
         return self._run(
             work, async_finish, plan, [x for part in parts for x in (part.own, part.pool)], uses_group=not shared
         )
@@ -307,6 +320,16 @@ class Buffer:
             return channel.order.start(work, (*tensors, *vars(plan).values()))
         channel.order.run(work)
         return HostEvent() if async_finish else None
+
+
+def _passes_b(arguments: Sequence[object], keywords: Collection[str]) -> bool:
+    """B comes eighth, where the newer interface has the group. If that is None, what follows tells which it is."""
+    if "B" in keywords or len(arguments) <= _B_POSITION:
+        return "B" in keywords
+    given, *later = arguments[_B_POSITION:]
+    if given is None:
+        return "group" in keywords or (bool(later) and not isinstance(later[0], int))
+    return hasattr(given, "__index__") and given != dist.GroupMember.NON_GROUP_MEMBER
 
 
 def _overlap(x: Tensor, part: Tensor) -> bool:

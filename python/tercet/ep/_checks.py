@@ -52,10 +52,11 @@ def token_count(window: Window, tokens: int, limit_name: str, limit: int) -> Non
         raise ValueError(f"too many tokens: rank {window.rank} has {tokens}, and {limit_name} is {limit}")
 
 
-def plan(window: Window, given: object) -> MoonEPCommPlan:
+def plan(window: Window, given: object, layout: tuple[int, int]) -> MoonEPCommPlan:
     if not isinstance(given, MoonEPCommPlan):
         raise TypeError(f"plan must be what dispatch returned, not {'None' if given is None else type(given).__name__}")
-    if (given._geometry, given._rank, given.dst.device) != (window.geometry, window.rank, window.row.device):
+    theirs = (given._geometry, given._rank, given.dst.device, given.experts_to_copy.shape[1], len(given._segment_ends))
+    if theirs != (window.geometry, window.rank, window.row.device, *layout):
         raise ValueError("plan comes from a Buffer with other sizes, another rank or another device")
     return given
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tercet.ep import _native, _plan
-from tercet.ep._geometry import real_number
+from tercet.ep._geometry import Geometry, real_number
 from tercet.ep._native import address
 from tercet.ep._plan import MoonEPCommPlan
 from tercet.ep._window import Window
@@ -33,6 +33,9 @@ class Planner:
     def settings(self) -> tuple[object, ...]:
         """What could differ between ranks, and must not."""
         return self.shares if self.held is None else (*self.shares, zlib.crc32(repr(self.held.tolist()).encode()))
+
+    def slots_and_segments(self, geometry: Geometry) -> tuple[int, int]:
+        return geometry.homed, 2 * geometry.homed
 
     def blank_plan(self, window: Window, tokens: int) -> MoonEPCommPlan:
         return _plan.blank_plan(window, tokens)

@@ -11,6 +11,7 @@ CALL_BITS = 4
 COUNT_TRAILER = 2
 NOTE_BYTES = 192
 NOWHERE = -(2**31)
+PADDING_LINK = -1
 
 
 class Call(enum.IntEnum):

@@ -12,6 +12,7 @@ from torch import Tensor
 from tercet.ep import _errors
 from tercet.ep._errors import CommunicationError, name_ranks
 from tercet.ep._group import Group
+from tercet.ep._roll_call import RollCall
 from tercet.ep._traffic import Cargo, Traffic
 
 _SLICE_S = 0.1
@@ -26,8 +27,7 @@ class Wire:
             self._device = device
         else:  # Gloo sends from the CPU
             self._device = torch.device("cpu" if "cpu" in backends else "cuda")
-        self._name = group.gather("opening a channel", time.time_ns())[0]
-        self._turn = 0
+        self._roll_call = RollCall(group)
         # NCCL connects in its first call, which blocks with no deadline. Right now every rank is known to be here.
         self.broadcast("opening a channel", torch.zeros(1, device=device))
 
@@ -52,26 +52,28 @@ class Wire:
         return self.exchange(call, row.expand(self._group.size, *row.shape).contiguous(), ones, ones)
 
     def _finish(self, call: str, start: Callable[[], dist.Work | None]) -> None:
-        group = self._group
-        self._turn += 1
-        began, has_answered = time.monotonic(), False
+        group, roll_call = self._group, self._roll_call
+        grace = min(_GRACE_S, group.timeout / 2)
+        began, marks = time.monotonic(), None
         try:
             work = start()
             while work is not None and not self._is_done(work):
                 waited = time.monotonic() - began
-                # A quick collective costs the store nothing. In a slow one, the ranks that are there say so.
-                if not has_answered and waited > min(1.0, group.timeout / 4):
-                    has_answered = self._answer_roll_call()
-                if waited > group.timeout:
-                    absent = self._absent(0)
-                    if not absent:
-                        raise RuntimeError(f"all ranks are there, but it timed out after {group.timeout:g} s")
-                    raise _errors.missing(absent, group.rank, call, group.timeout)
+                # A quick collective costs the store nothing. In a slow one, the ranks that are there keep saying so.
+                if waited > grace / 2:
+                    roll_call.answer()
+                if waited > group.timeout - grace and marks is None:
+                    marks = roll_call.marks()
+                elif waited > group.timeout:
+                    roll_call.give_up()
+                    if absent := roll_call.silent_since(marks):
+                        raise _errors.missing(absent, group.rank, call, group.timeout)
+                    raise RuntimeError(f"all ranks are there, but it timed out after {group.timeout:g} s")
         except CommunicationError:
             raise
         except RuntimeError as error:
-            self._answer_roll_call()
-            absent = self._absent(min(group.timeout, _GRACE_S))
+            roll_call.give_up()
+            absent = roll_call.silent_for(min(group.timeout, _GRACE_S))
             cause = f"{name_ranks(absent)} did not reach {call}" if absent else f"{call} failed on rank {group.rank}"
             raise CommunicationError(f"{cause}: {error}", absent) from error
 
@@ -85,23 +87,3 @@ class Wire:
             return False
         work.wait()
         return True
-
-    def _key(self, rank: int) -> str:
-        return f"present/{self._name}/{rank}"
-
-    def _answer_roll_call(self) -> bool:
-        with contextlib.suppress(dist.DistError):
-            self._group.store().set(self._key(self._group.rank), str(self._turn))
-        return True
-
-    def _absent(self, patience: float) -> list[int]:
-        deadline = time.monotonic() + patience
-        try:
-            store = self._group.store()
-            while True:
-                absent = [rank for rank in range(self._group.size) if store.add(self._key(rank), 0) < self._turn]
-                if not absent or time.monotonic() >= deadline:
-                    return absent
-                time.sleep(_SLICE_S)
-        except dist.DistError:  # without torchrun, the store dies with the world's first rank
-            return [rank for rank, member in enumerate(self._group.members) if member == 0]
