@@ -61,6 +61,8 @@ class Buffer:
         transport: str | None = None,
     ) -> None:
         self._channel: Channel | None = None
+        if isinstance(group, int):
+            raise TypeError(f"group must be a process group that this rank is in, not {group}")
         self._group = Group(group, num_ep_ranks, timeout)
         self._transport_choice = transport_choice(transport)
         self._may_move = device is None
@@ -247,7 +249,9 @@ class Buffer:
         names = [(f"local_{x}_grad", f"{x}_reduce_buffer") for x in PROJECTIONS]
         return self._move_parts(self._reduce, plan, async_finish, names, given, _native.ELEMENTS)
 
-    def _reduce(self, channel: Channel, plan: MoonEPCommPlan, parts: Sequence[Parts], *, pools_are_shared: bool) -> None:
+    def _reduce(
+        self, channel: Channel, plan: MoonEPCommPlan, parts: Sequence[Parts], *, pools_are_shared: bool
+    ) -> None:
         channel.collect_gradients(plan, parts, pools_are_shared=pools_are_shared)
         channel.clear_slots(plan, parts)
 
@@ -316,7 +320,9 @@ class Buffer:
         # A call that the caller waits for has nothing to leave room for.
         channel.multiprocessors = self._num_sms or (_BACKGROUND_MULTIPROCESSORS if async_finish else 0)
         # Another thread's collectives would race with the caller's own.
-        if async_finish and (channel.row.device.type == "cuda" or not (channel.transport.uses_collectives or uses_group)):
+        if async_finish and (
+            channel.row.device.type == "cuda" or not (channel.transport.uses_collectives or uses_group)
+        ):
             return channel.order.start(work, (*tensors, *vars(plan).values()))
         channel.order.run(work)
         return HostEvent() if async_finish else None

@@ -175,7 +175,9 @@ class MoE(nn.Module):
         with engine.lock, engine.channel.admitting():
             self._keeping.check_unchanged((self.gate_up, self.down))
             _checks.tensor("x", x, (*leading, shape.hidden_size), None if casts else [dtype], device)
-            _checks.token_count(engine.channel.window, leading.numel(), "max_tokens", shape.max_tokens or leading.numel())
+            _checks.token_count(
+                engine.channel.window, leading.numel(), "max_tokens", shape.max_tokens or leading.numel()
+            )
             if ids is None and weights is None:
                 ids, weights = self.route(x)
             ids = _checks.tensor("expert_ids", ids, (*leading, shape.top_k), [torch.int32, torch.int64], device)

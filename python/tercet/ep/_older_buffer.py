@@ -91,9 +91,13 @@ class OlderBuffer(Buffer):
         names = [(f"full_{x}_grad", f"{x}_reduce_buffer") for x in PROJECTIONS]
         return self._move_parts(self._reduce, plan, async_finish, names, given, _native.ELEMENTS)
 
-    def _reduce(self, channel: Channel, plan: MoonEPCommPlan, parts: Sequence[Parts], *, pools_are_shared: bool) -> None:
+    def _reduce(
+        self, channel: Channel, plan: MoonEPCommPlan, parts: Sequence[Parts], *, pools_are_shared: bool
+    ) -> None:
         table = plan.experts_to_copy[:, : self._geometry.homed].contiguous()
-        super()._reduce(channel, dataclasses.replace(plan, experts_to_copy=table), parts, pools_are_shared=pools_are_shared)
+        super()._reduce(
+            channel, dataclasses.replace(plan, experts_to_copy=table), parts, pools_are_shared=pools_are_shared
+        )
 
     def _parts(self, names: tuple[str, str], given: tuple[object, object], dtypes: Any) -> Parts:
         g, window = self._geometry, self._live().window

@@ -16,7 +16,7 @@ from tercet.ep._window import Window
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class OlderPlanner(Planner):
-    """It moves the usual plan's segments before any row is sent, so rows land in their places. The host reads nothing."""
+    """It moves the usual plan's segments before any row is sent, so rows land in their places."""
 
     slots: int = 1
 

@@ -16,6 +16,7 @@ from tercet.ep._plan import MoonEPCommPlan
 from tercet.ep._window import Window
 
 _MOST_SHARE = 2**20
+_SCALE = 720_720  # which 1 to 16 divide, so simple proportions stay exact
 _HEADROOM_STEPS = 4  # so that a small change of shares seldom needs a new receive buffer
 
 
@@ -77,7 +78,7 @@ def whole_shares(given: Any, ranks: int) -> tuple[int, ...]:
         raise ValueError(f"each share must be above 0 and finite, not {numbers}")
     largest = max(numbers)
     if largest > _MOST_SHARE or not all(x.is_integer() for x in numbers):
-        numbers = [max(1, round(x / largest * _MOST_SHARE)) for x in numbers]
+        numbers = [max(1, round(x / largest * _SCALE)) for x in numbers]
     return tuple(map(int, numbers)) if len(set(numbers)) > 1 else ()
 
 

@@ -31,7 +31,9 @@ class Wire:
         # NCCL connects in its first call, which blocks with no deadline. Right now every rank is known to be here.
         self.broadcast("opening a channel", torch.zeros(1, device=device))
 
-    def exchange(self, call: str, data: Tensor, sent: Sequence[int], received: Sequence[int], cargo: Cargo = Cargo.control) -> Tensor:
+    def exchange(
+        self, call: str, data: Tensor, sent: Sequence[int], received: Sequence[int], cargo: Cargo = Cargo.control
+    ) -> Tensor:
         """An all-to-all of `data`'s rows: so many to each rank, and so many from each."""
         # As bytes, which every back end can send.
         row_shape = data.shape[1:]

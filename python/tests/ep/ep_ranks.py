@@ -14,11 +14,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tercet.ep import _sharing
+
 PATIENCE_S = 240  # a test that takes longer has hung
 DIED = "died"
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch.distributed", "tercet.ep", "pytest", "sympy"])
+_CONTEXT.set_forkserver_preload(["torch", "torch.distributed", "tercet.ep", "pytest", "torch._dynamo", "torch.distributed.tensor"])
 
 
 class Backend(NamedTuple):
@@ -30,12 +32,17 @@ class Backend(NamedTuple):
     def options(self):
         return {"device": self.device, "transport": "distributed" if self.transport == "distributed" else None}
 
+    @property
+    def ranks_per_node(self):
+        return 2 if self.transport == "nodes" else None
+
     def param(self):
         return pytest.param(self, id="-".join(self), marks=[pytest.mark.gpu] if self.device == "cuda" else [])
 
 
 SHARED = Backend("cpu", "shared")
 GLOO = Backend("cpu", "distributed")
+NODES = Backend("cpu", "nodes")  # of two ranks each
 PEER = Backend("cuda", "peer")
 NCCL = Backend("cuda", "distributed", "nccl")
 GPU_OVER_GLOO = Backend("cuda", "distributed")
@@ -86,6 +93,9 @@ def _be_rank(rank, count, folder, backend, function, arguments):
     try:
         torch.set_num_threads(1)
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        if backend == NODES:
+            _sharing._host = lambda: f"machine {rank // 2}"
+            warnings.filterwarnings("ignore", message="only this node's chunks")
         if backend.device == "cuda":
             torch.cuda.set_device(rank % torch.cuda.device_count())
         if backend.process_group == "nccl" and count > torch.cuda.device_count():

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ep_cases import CASES, Case, experts_of_segments, make_pool
-from ep_ranks import GLOO, GPU_OVER_GLOO, NCCL, PEER, SHARED, on, on_each_device, on_every_transport, run_ranks
+from ep_ranks import GLOO, GPU_OVER_GLOO, NCCL, NODES, PEER, SHARED, on, on_each_device, run_ranks
 
 from tercet import ep
 from tercet.ep import _sharing
@@ -20,9 +20,9 @@ def labels(rank, ids):
     return (rank * LABELS_PER_RANK + 1 + torch.arange(ids.numel())).view(ids.shape).float()
 
 
-def check_received(case, rank, inputs, rows, weights, ends, plan):
+def check_received(case, rank, inputs, rows, weights, ends, plan, ranks_per_node):
     all_counts = torch.stack([torch.bincount(ids[ids >= 0], minlength=case.experts) for _, ids, _ in inputs])
-    load = ep.plan(all_counts, case.tolerance).load
+    load = ep.plan(all_counts, case.tolerance, ranks_per_node=ranks_per_node).load
     assert torch.equal(plan.load.cpu().long(), load)
     assert ends[-1] <= plan.NvS == len(rows)
     begin = 0
@@ -46,19 +46,28 @@ def check_received(case, rank, inputs, rows, weights, ends, plan):
     assert plan.remote_stats.tolist() == [(copied[rank] >= 0).sum(), lent.sum()]
 
 
-def expected_sums(terms, plan):
-    """Each rank's terms are added in float32 and rounded, and then the ranks', both in the order of k."""
+def add_by_group(terms, groups):
+    """Adds each token's terms in float32 in the order of k, and rounds. A group's sum takes its first term's place."""
+    sums = torch.zeros_like(terms)
+    for k in range(terms.shape[1]):
+        is_first = (groups[:, :k] != groups[:, k, None]).all(1)
+        partial = torch.zeros(len(terms), terms.shape[2])
+        for other in range(k, terms.shape[1]):
+            partial += terms[:, other].float() * (is_first & (groups[:, other] == groups[:, k]))[:, None]
+        sums[:, k] = partial
+    return sums
+
+
+def expected_sums(terms, plan, ranks_per_node):
+    """Each rank's terms are added, then each node's if there are several, and then all."""
     dst = plan.dst.cpu().view(terms.shape[:2])
     ranks = torch.where(dst < 0, ~dst, dst) // plan.NvS
-    total = torch.zeros(len(terms), terms.shape[2])
     for k in range(plan.K):
-        is_first = (dst[:, k] != NOWHERE) & (ranks[:, :k] != ranks[:, k, None]).all(1)
-        assert torch.equal(dst[:, k] >= 0, is_first)
-        partial = torch.zeros_like(total)
-        for other in range(k, plan.K):
-            partial += terms[:, other].float() * (is_first & (ranks[:, other] == ranks[:, k]))[:, None]
-        total += partial.to(terms.dtype).float()
-    return total.to(terms.dtype)
+        assert torch.equal(dst[:, k] >= 0, (dst[:, k] != NOWHERE) & (ranks[:, :k] != ranks[:, k, None]).all(1))
+    terms = add_by_group(terms * (dst != NOWHERE)[..., None], ranks)
+    if ranks_per_node:
+        terms = add_by_group(terms, ranks // ranks_per_node)
+    return add_by_group(terms, torch.zeros_like(ranks))[:, 0]
 
 
 def round_trip(rank, backend, case, zero_copy, asynchronous, dtype):
@@ -82,14 +91,15 @@ def round_trip(rank, backend, case, zero_copy, asynchronous, dtype):
     assert (rows.data_ptr() == buffer.hidden_nvsh_buffer_view.data_ptr()) == zero_copy
     used = int(ends[-1])
     received = rows[:used].cpu().clone()
-    check_received(case, rank, inputs, rows.cpu(), weights.cpu(), ends.cpu(), plan)
+    check_received(case, rank, inputs, rows.cpu(), weights.cpu(), ends.cpu(), plan, backend.ranks_per_node)
 
     rows[:used] *= (weights[:used, None] % 7 - 3).to(dtype)
     sums, returned, event = buffer.combine(plan, rows, weights, **modes)
     assert (event is not None) == asynchronous
     if asynchronous:
         event.wait()
-    assert torch.equal(sums.cpu(), expected_sums(x[:, None] * (labels(rank, ids)[..., None] % 7 - 3).to(dtype), plan))
+    terms = x[:, None] * (labels(rank, ids)[..., None] % 7 - 3).to(dtype)
+    assert torch.equal(sums.cpu(), expected_sums(terms, plan, backend.ranks_per_node))
     assert torch.equal(returned.cpu(), labels(rank, ids) * (ids >= 0))
 
     again, nothing, no_ends, _ = buffer.dispatch(-x.to(device), plan=plan.clone(), zero_copy=zero_copy)
@@ -117,6 +127,11 @@ def run_table(rank, backend):
 @on_each_device
 def test_every_case_lands_in_its_rows_and_comes_back(backend, ranks):
     run_ranks(ranks, backend, run_table)
+
+
+@pytest.mark.parametrize("ranks", [3, 4])
+def test_they_do_so_across_nodes(ranks):
+    run_ranks(ranks, NODES, run_table)
 
 
 @on(SHARED, GLOO, PEER, NCCL, GPU_OVER_GLOO)
@@ -173,7 +188,7 @@ def move_weights_of_several_cases(rank, backend):
         move_weights(rank, backend, case, asynchronous=index % 2 == 1)
 
 
-@on_every_transport
+@on(SHARED, GLOO, NODES, PEER, NCCL)
 def test_weights_reach_their_slots_and_gradients_come_home(backend):
     run_ranks(4, backend, move_weights_of_several_cases)
 

@@ -7,8 +7,22 @@ import time
 
 import pytest
 import torch
+import torch.distributed as dist
 from ep_cases import make_pool
-from ep_ranks import DIED, GLOO, NCCL, PEER, SHARED, on, on_each_device, on_every_transport, run_ranks, wait_for_all
+from ep_ranks import (
+    DIED,
+    GLOO,
+    NCCL,
+    NODES,
+    PATIENCE_S,
+    PEER,
+    SHARED,
+    on,
+    on_each_device,
+    on_every_transport,
+    run_ranks,
+    wait_for_all,
+)
 
 from tercet import ep
 from tercet.ep import CommunicationError
@@ -63,10 +77,37 @@ def lose_rank_one(rank, backend, fate, call):
 
 
 @pytest.mark.parametrize(("fate", "call"), [("idle", "dispatch"), ("killed", "combine")])
-@on_every_transport
+@on(SHARED, GLOO, NODES, PEER, NCCL)
 def test_a_missing_rank_is_named(backend, fate, call):
     results = run_ranks(3, backend, lose_rank_one, fate, call, may_die=[1])
     assert results == [(1,), DIED if fate == "killed" else None, (1,)]
+
+
+def freeze_while_waiting(rank, backend):
+    """Rank 1 has answered the roll call when it freezes, and the others come only then."""
+    buffer = hurry(make_buffer(backend), TOGETHER_S / 2)
+    store = dist.distributed_c10d._get_default_store()
+    if rank == 1:
+        roll_call = buffer._channel.transport._wire._roll_call
+
+        def answer_and_freeze():
+            type(roll_call).answer(roll_call)
+            store.set("frozen", "")
+            threading.Event().wait(PATIENCE_S)
+
+        roll_call.answer = answer_and_freeze
+        threading.Thread(target=buffer.dispatch, args=inputs(backend), daemon=True).start()
+        return None
+    while not store.check(["frozen"]):
+        time.sleep(0.01)
+    with pytest.raises(CommunicationError, match="rank 1 did not reach dispatch") as caught:
+        buffer.dispatch(*inputs(backend))
+    return caught.value.ranks
+
+
+@on(NODES)
+def test_a_rank_that_freezes_inside_a_collective_is_named(backend):
+    assert run_ranks(3, backend, freeze_while_waiting) == [(1,), None, (1,)]
 
 
 def be_late(rank, backend):
@@ -110,16 +151,16 @@ def test_the_very_first_collective_has_a_deadline_too(backend):
 
 
 def retry_a_combine(rank, backend):
-    buffer = make_buffer(backend, 2)
+    buffer = make_buffer(backend)
     rows, _, _, plan = buffer.dispatch(*inputs(backend), zero_copy=True)
     with pytest.raises((TypeError, CommunicationError), match=r"hidden_nvsh must be torch\.bfloat16"):
         buffer.combine(plan, rows.float() if rank else rows, zero_copy=True)
     assert (buffer.combine(plan, rows, zero_copy=True)[0] == 2).all()
 
 
-@on(SHARED, GLOO, NCCL)
+@on(SHARED, GLOO, NODES, NCCL)
 def test_a_skipped_combine_leaves_the_rows_as_they_were(backend):
-    run_ranks(2, backend, retry_a_combine)
+    run_ranks(3, backend, retry_a_combine)
 
 
 def leave_early(rank, backend):
@@ -336,7 +377,7 @@ def test_a_failed_step_on_the_gpu_leaves_no_rows_and_no_numbers(backend):
         ({"K": 33}, "experts for each token must be from 1 to 32"),
         ({"num_ep_ranks": 2}, "init_process_group"),
         ({"num_sms": 0}, "num_sms"),
-        ({"group": 4}, "older interface"),
+        ({"group": 4}, "group must be a process group"),
         ({"timeout": 0}, "timeout must be above 0"),
         ({"transport": "nvlink"}, "auto, memory, distributed"),
         ({"dtype": torch.float16}, "bfloat16 or torch.float32"),

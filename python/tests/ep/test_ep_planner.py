@@ -159,3 +159,60 @@ def test_the_gpu_makes_the_same_plans(tolerance):
         assert got.load.is_cuda
         assert torch.equal(got.load.cpu(), expected.load), index
         assert torch.equal(got.experts_to_copy.cpu(), expected.experts_to_copy), index
+
+
+def crossings(placement, ranks_per_node):
+    """How often an expert has to leave its node."""
+    table = placement.experts_to_copy
+    copies = {(rank // ranks_per_node, e) for rank, slots in enumerate(table.tolist()) for e in slots if e >= 0}
+    return sum(expert // table.shape[1] // ranks_per_node != node for node, expert in copies)
+
+
+def k3_counts(ranks, seed, sigma=1.0):
+    popularity = np.exp(np.random.default_rng(0).normal(0, sigma, 896))
+    return torch.tensor(np.random.default_rng(seed).multinomial(8192 * 16, popularity / popularity.sum(), ranks))
+
+
+@pytest.mark.parametrize("ranks", [8, 16, 32, 64, 128, 256])
+def test_896_experts_are_balanced_with_few_leaving_their_node(ranks):
+    counts = k3_counts(ranks, 0)
+    flat, aware = (ep.plan(counts, ranks_per_node=n) for n in (None, 8))
+    assert torch.equal(aware.load.sum(0), counts.sum(0))
+    assert aware.load.sum(1).tolist() == [8192 * 16] * ranks
+    # 256 ranks leave four nodes with no expert of their own, and all that those compute must cross.
+    assert crossings(aware, 8) <= crossings(flat, 8) / (1 if ranks == 256 else 2)
+
+
+def test_the_next_step_mostly_uses_the_copies_of_the_last():
+    held = ep.plan(k3_counts(64, 0), 0.02, ranks_per_node=8).experts_to_copy
+
+    def new_copies(**options):
+        table = ep.plan(k3_counts(64, 1), 0.02, ranks_per_node=8, **options).experts_to_copy
+        return int(((table >= 0) & (table[..., None] != held[:, None]).all(2)).sum())
+
+    assert new_copies(held=held) < new_copies() / 2
+
+
+@pytest.mark.parametrize("shares", [[3, 1], (0.75, 0.25), np.array([6e9, 2e9])])
+def test_totals_follow_the_shares(shares):
+    assert ep.plan([[10, 90], [0, 300]], shares=shares).load.sum(1).tolist() == [300, 100]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"shares": [1]}, "each of the 2 ranks"),
+        ({"shares": 2}, "a number for each rank"),
+        ({"shares": "12"}, "a number for each rank"),
+        ({"shares": [1, 0]}, "above 0"),
+        ({"shares": [1, math.nan]}, "above 0"),
+        ({"ranks_per_node": 0}, "ranks_per_node must be from 1"),
+        ({"held": [[0], [0]]}, r"rank 0 has \[0\]"),
+        ({"held": [[2, 2], [0, 1]]}, "once each"),
+        ({"held": [[4], [0]]}, r"rank 0 has \[4\]"),
+        ({"held": [[2, 3, -1], [0, 1, -1]]}, r"\[2, at most 2\]"),
+    ],
+)
+def test_a_bad_description_of_the_cluster_is_named(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        ep.plan([[1, 2, 3, 4]] * 2, **options)

@@ -1,0 +1,132 @@
+"""Layers whose plans depend on more than the counts."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from ep_cases import Case
+from ep_ranks import GLOO, NODES, SHARED, fill_new_tensors_with_nan, on, run_ranks
+from torch.utils.checkpoint import checkpoint
+
+from tercet import ep
+from tercet.ep._reference import dense_experts
+from tercet.ep._traffic import Cargo
+
+CASE = Case("skewed", (48, 48, 48, 48), experts=16, width=32)
+
+
+def make_layer(**options):
+    torch.manual_seed(0)
+    return ep.MoE(CASE.width, 16, CASE.experts, CASE.top_k, max(CASE.tokens), router=False, **options)
+
+
+def expert_bytes(layer):
+    """That the whole group has moved."""
+    traffic = next(iter(layer._engines.values())).channel.transport.traffic
+    total = torch.tensor(traffic.network[Cargo.experts] + traffic.memory[Cargo.experts])
+    dist.all_reduce(total)
+    return int(total)
+
+
+def batches(shift):
+    return [(x, (ids + shift) % CASE.experts, w) for x, ids, w in (CASE.inputs(r, torch.float32) for r in range(4))]
+
+
+def start_pass(rank, layer, shift, call=None):
+    """Returns a function that runs the backward pass and compares all with a dense layer, and the plan."""
+    x, ids, weights = batches(shift)[rank]
+    output = (call or layer)(x.requires_grad_(), ids, weights)
+
+    def finish():
+        whole, everyone = make_layer(num_ep_ranks=1), [torch.cat(parts) for parts in zip(*batches(shift), strict=True)]
+        expected = dense_experts(*everyone, whole.gate_up, whole.down, everyone[0])
+        wanted = (expected.output, expected.x_gradient, expected.gate_up_gradient, expected.down_gradient)
+        results = (output, *torch.autograd.grad(output, (x, layer.gate_up, layer.down), x.detach()))
+        for got, all_ranks in zip(results, wanted, strict=True):
+            torch.testing.assert_close(got, all_ranks.chunk(4)[rank].float())
+
+    return finish, output.grad_fn.next_functions[0][0].plan
+
+
+def give_shares(rank, backend):
+    fill_new_tensors_with_nan()
+    layer, loads = make_layer(**backend.options), []
+    for shares in ([1, 1, 0.5, 1.5], torch.tensor([5, 5, 5, 1]), None):
+        layer.shares = shares
+        finish, plan = start_pass(rank, layer, 0)
+        finish()
+        loads.append(plan.load.sum(1).tolist())
+        with pytest.raises(ValueError, match="max_tokens is 48"):
+            layer(torch.ones(49, CASE.width))
+    return loads
+
+
+@on(SHARED, NODES)
+def test_each_rank_computes_its_share(backend):
+    for loads in run_ranks(4, backend, give_shares):
+        assert loads == [[144, 144, 72, 216], [180, 180, 180, 36], [144] * 4]
+
+
+def disagree_on_shares(rank, backend):
+    layer = make_layer()
+    layer.shares = [1, 1, 1, 0.9]
+    start_pass(rank, layer, 0)
+    layer.shares = [1, 1, 1, 0.8 if rank else 0.9]
+    with pytest.raises(ep.CommunicationError, match="the same shares"):
+        start_pass(rank, layer, 0)
+    layer.shares = [1, 1, 1, 1000]
+    assert copy.deepcopy(layer).shares == layer.shares
+    with pytest.warns(UserWarning, match="more copies than a rank has slots"):
+        finish, plan = start_pass(rank, layer, 0)
+    finish()
+    assert plan.load.sum(1).tolist() == [144] * 4
+
+
+def test_shares_that_differ_or_cannot_be_met_are_reported():
+    run_ranks(4, SHARED, disagree_on_shares)
+
+
+def keep(rank, backend):
+    fill_new_tensors_with_nan()
+    layer = make_layer(**backend.options)
+    with torch.no_grad(), ep.keep_copies(layer):
+        first = layer(*batches(0)[rank])
+        lent = expert_bytes(layer)
+        torch.testing.assert_close(layer(*batches(0)[rank]), first)
+        assert expert_bytes(layer) == lent > 0
+    with torch.no_grad():
+        layer.down *= 2
+        with ep.keep_copies(layer):
+            torch.testing.assert_close(layer(*batches(0)[rank]), 2 * first)
+            layer.down /= 2
+            with pytest.raises(RuntimeError, match="weights changed inside keep_copies"):
+                layer(*batches(0)[rank])
+
+    for slots in (1, 3):  # too few, so some are evicted and some never kept
+        with ep.keep_copies(layer, slots):
+            passes = [start_pass(rank, layer, shift)[0] for shift in (0, 1, 5, 0, 9)]
+            recomputed = start_pass(rank, layer, 3, lambda *inputs: checkpoint(layer, *inputs, use_reentrant=False))
+            for finish in (*passes[:-1], recomputed[0]):
+                finish()
+        passes[-1]()
+
+
+@on(SHARED, GLOO, NODES)
+def test_kept_copies_are_not_sent_again_and_change_no_result(backend):
+    run_ranks(4, backend, keep)
+
+
+@pytest.mark.parametrize(
+    ("model", "slots", "message"),
+    [(torch.nn.Linear(1, 1), 1, "has no tercet.ep.MoE"), ([], 1, "must be a torch.nn.Module"), (None, 0, "slots")],
+)
+def test_a_bad_argument_of_keep_copies_is_named(model, slots, message):
+    with pytest.raises((TypeError, ValueError), match=message), ep.keep_copies(model, slots):
+        pass
+
+
+def test_keep_copies_does_not_nest():
+    layer = make_layer()
+    with ep.keep_copies(layer), pytest.raises(RuntimeError, match="already"), ep.keep_copies(layer):
+        pass
