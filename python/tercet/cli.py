@@ -12,6 +12,7 @@ from pathlib import Path
 
 from tercet import __version__, _rl_arguments, bench, native
 from tercet.bench import model_arguments
+from tercet.simulate import arguments as simulate_arguments
 from tercet.train import arguments as train_arguments
 
 
@@ -215,6 +216,7 @@ def _parser() -> argparse.ArgumentParser:
 
     model_arguments.add_command(parts)
     _rl_arguments.add_commands(commands, parts)
+    simulate_arguments.add_command(commands)
     commands.add_parser("sandbox", help="run and serve microVM sandboxes")
     commands.add_parser("agent", help="run agents that keep working off the cloud")
     _command(commands, "doctor", "say which path each part takes on this machine, and why", _doctor)

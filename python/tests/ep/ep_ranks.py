@@ -20,7 +20,9 @@ PATIENCE_S = 240  # a test that takes longer has hung
 DIED = "died"
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch.distributed", "tercet.ep", "pytest", "torch._dynamo", "torch.distributed.tensor"])
+_CONTEXT.set_forkserver_preload(
+    ["torch", "torch.distributed", "tercet.ep", "pytest", "torch._dynamo", "torch.distributed.tensor"]
+)
 
 
 class Backend(NamedTuple):
