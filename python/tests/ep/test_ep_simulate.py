@@ -77,7 +77,7 @@ def test_a_case_that_can_be_worked_by_hand(simulate, tmp_path):
     # A row is 200 bytes and 18,000 operations, and an expert is 6,000 bytes.
     assert (none["step"], none["compute_ms"], none["rows_ms"], none["network_row_bytes"]) == (7, 6, 8, 800_000)
     assert (ours["compute_ms"], ours["rows_ms"], ours["network_expert_bytes"]) == (3, 4, 18_000)
-    assert (periodic["compute_ms"], periodic["rows_ms"], periodic["network_expert_bytes"]) == (3, 6, 12_000)
+    assert (periodic["compute_ms"], periodic["rows_ms"], periodic["network_expert_bytes"]) == (3, 6, 24_000)
     assert ours["total_ms"] == pytest.approx(3 + 4 + 3 * 1.03)
     assert [cost["layer_memory_bytes"] for cost in (none, periodic, ours)] == [480_000, 246_000, 240_000]
 

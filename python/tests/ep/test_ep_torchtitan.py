@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from ep_cases import Case
 from ep_ranks import SHARED, run_ranks
 
@@ -35,7 +36,16 @@ def build(dispatcher, rank, whole):
     return layer
 
 
+def all_to_all_of_uneven_lists(outputs, inputs, group):
+    """Gloo takes uneven parts only as one tensor."""
+    sizes, received = [len(part) for part in outputs], torch.cat(outputs)
+    dist.all_to_all_single(received, torch.cat(inputs), sizes, [len(part) for part in inputs], group)
+    for output, part in zip(outputs, received.split(sizes), strict=True):
+        output.copy_(part)
+
+
 def compare(rank, backend):
+    dist.all_to_all = all_to_all_of_uneven_lists
     sys.path.insert(0, str(PEER))
     import torch_remat
     from torch.distributed.device_mesh import init_device_mesh
