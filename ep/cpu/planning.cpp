@@ -77,7 +77,8 @@ bool run(const PlaceInCluster& step) {
   const PlacePairs& pairs = step.pairs;
   const Geometry& g = pairs.member.geometry;
   std::vector<int> scratch(ClusterBalance<OneThread>::scratch_ints(g));
-  const bool fits = ClusterBalance<OneThread>(g, pairs.all_counts(), step.cluster, scratch.data()).solve(pairs.tables.load);
+  const bool fits =
+      ClusterBalance<OneThread>(g, pairs.all_counts(), step.cluster, scratch.data()).solve(pairs.tables.load);
   if (!fits) balance_evenly(pairs);
   lay_out(pairs);
   return fits;

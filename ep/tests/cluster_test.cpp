@@ -46,7 +46,8 @@ struct ClusterProblem {
     std::vector<unsigned> ceilings(geometry.experts);
     for (unsigned& ceiling : ceilings) ceiling = 1U << random() % 12;
     counts.resize(static_cast<std::size_t>(geometry.ranks) * geometry.experts);
-    for (std::size_t i = 0; i < counts.size(); ++i) counts[i] = static_cast<int>(random() % ceilings[i % ceilings.size()]);
+    for (std::size_t i = 0; i < counts.size(); ++i)
+      counts[i] = static_cast<int>(random() % ceilings[i % ceilings.size()]);
   }
 
   void expect_valid(const std::vector<int>& load) const {
@@ -73,8 +74,8 @@ struct ClusterProblem {
 
 ClusterProblem draw_cluster(std::mt19937& random, bool has_equal_shares) {
   const auto ranks = static_cast<int>(1 + random() % 16);
-  ClusterProblem problem{.geometry = make_geometry(ranks, static_cast<int>(1 + random() % 80), 0, 1, 1,
-                                                   random() % 3 == 0 ? 0.05 : 0.0)};
+  ClusterProblem problem{
+      .geometry = make_geometry(ranks, static_cast<int>(1 + random() % 80), 0, 1, 1, random() % 3 == 0 ? 0.05 : 0.0)};
   for (int rank = 0; rank < ranks; ++rank) {
     if (rank == 0 || random() % 4 == 0) problem.node_starts.push_back(rank);
     problem.shares.push_back(has_equal_shares ? 1 : kMaxShare >> random() % 2);

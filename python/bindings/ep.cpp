@@ -108,17 +108,18 @@ void count_pairs(Arguments& arguments) {
 }
 
 PlacePairs read_placement(Reader& in) {
-  return {.member = in.member(),
-          .tokens = in(),
-          .ids = in(),
-          .destinations = in(),
-          .scratch = in(),
-          .counts = in(),
-          .tables{.load = in(), .experts_to_copy = in(), .segment_ends = in(), .padding_ranges = in(), .copy_counts = in()},
-          .stamp = in(),
-          .pair_links = in(),
-          .row_links = in(),
-          .report = in()};
+  return {
+      .member = in.member(),
+      .tokens = in(),
+      .ids = in(),
+      .destinations = in(),
+      .scratch = in(),
+      .counts = in(),
+      .tables{.load = in(), .experts_to_copy = in(), .segment_ends = in(), .padding_ranges = in(), .copy_counts = in()},
+      .stamp = in(),
+      .pair_links = in(),
+      .row_links = in(),
+      .report = in()};
 }
 
 void place_pairs(Arguments& arguments) { run(arguments, read_placement); }

@@ -1,7 +1,6 @@
 """Runs a `tercet` command on several ranks of one machine, and joins a rank to the others. Not public."""
 
 import contextlib
-import ctypes
 import logging
 import os
 import signal
@@ -13,8 +12,7 @@ import torch.distributed as dist
 
 from tercet import machine
 from tercet.ep import CommunicationError
-
-_PR_SET_PDEATHSIG = 1
+from tercet.train.processes import on_parents_death
 
 
 def is_worker() -> bool:
@@ -28,16 +26,12 @@ def start_ranks(ranks: int, arguments: Sequence[str]) -> int:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, machine.usable_threads() // ranks)))
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup the ranks go on
-        os.environ.setdefault("TORCHELASTIC_SIGNALS_TO_HANDLE", "SIGTERM,SIGINT,SIGQUIT")
+    stay_on_this_machine()
     # The ranks say what went wrong, which torchrun would follow with pages of its own.
     logging.disable(logging.ERROR)
     options = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", str(ranks), "--no-python"]
-    # `python -m` would import from the current folder, which may be the user's data.
-    script = f"import sys; sys.path[:] = {sys.path!r}; from tercet import launch; sys.exit(launch.work())"
     try:
-        torchrun.run(torchrun.parse_args([*options, "--", sys.executable, "-c", script, *arguments]))
+        torchrun.run(torchrun.parse_args([*options, "--", *worker_command(), *arguments]))
     except SignalException as stop:
         return 128 + int(stop.sigval)
     except ChildFailedError as failure:
@@ -50,12 +44,25 @@ def start_ranks(ranks: int, arguments: Sequence[str]) -> int:
     return 0
 
 
-def work() -> int:
-    """What `start_ranks` runs in each rank. If the launcher is killed, the ranks are asked to stop."""
+def stay_on_this_machine() -> None:
+    """Sets what the agents and the ranks inherit."""
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup the ranks go on
+        os.environ.setdefault("TORCHELASTIC_SIGNALS_TO_HANDLE", "SIGTERM,SIGINT,SIGQUIT")
+
+
+def worker_command() -> list[str]:
+    # `python -m` would import from the current folder, which may be the user's data.
+    script = f"import sys; sys.path[:] = {sys.path!r}; from tercet import launch; sys.exit(launch.work())"
+    return [sys.executable, "-c", script]
+
+
+def work(arguments: Sequence[str] | None = None) -> int:
+    """What a launcher runs in each rank. If the launcher is killed, the ranks are asked to stop."""
     from tercet.cli import main
 
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
-    return main()
+    on_parents_death(signal.SIGTERM)
+    return main(arguments)
 
 
 @contextlib.contextmanager

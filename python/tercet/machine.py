@@ -49,6 +49,14 @@ def usable_threads(cpu_limit_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int
     return threads
 
 
+def usable_memory(limit_file: Path = Path("/sys/fs/cgroup/memory.max")) -> int:
+    """In bytes, within a container's limit."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with contextlib.suppress(OSError, ValueError):  # no such file, or "max" for no limit
+        memory = min(memory, int(limit_file.read_text()))
+    return memory
+
+
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)

@@ -24,7 +24,7 @@ def replay(trace: Trace, ranks: int, tokens: int | None, steps: int | None, seed
 def synthesise(
     experts: int, shape: tuple[int, int, int], steps: int, skew: float, drift: float, seed: int
 ) -> Iterator[Routing]:
-    """`shape` is ranks, tokens and top_k. Popularities are log-normal, and `drift` of their variance is new each step."""
+    """`shape` is ranks, tokens and top_k. Popularities are log-normal; `drift` of their variance is new each step."""
     generator = torch.Generator().manual_seed(seed)
     logits = torch.randn(experts, generator=generator)
     for step in range(1, steps + 1):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import heapq
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -115,7 +115,7 @@ class Balanced:
         setting, cluster, before = self._setting, self._setting.cluster, self._held
         sizes = {"ranks": cluster.ranks, "experts": setting.experts, "top_k": ids[0].shape[1]}
         geometry = Geometry.of(**sizes, tokens=max(1, *map(len, ids)), padding=1, tolerance=setting.tolerance)
-        planner = Planner(even_nodes(cluster.ranks, cluster.ranks_per_node), held=before and before.experts)
+        planner = Planner(even_nodes(cluster.ranks, cluster.ranks_per_node), held=before.experts if before else None)
         counts, destinations = count_values(ids, setting.experts), []
         for rank, own in enumerate(pairs.contiguous() for pairs in ids):
             window = planning_window(geometry, rank, torch.device("cpu"))
@@ -139,4 +139,8 @@ class Balanced:
         return expert_links(self._setting.cluster, copies)
 
 
-STRATEGIES = {"no balancing": Unbalanced, "periodic": Periodic, "Tercet": Balanced}
+STRATEGIES: dict[str, Callable[[Setting], Strategy]] = {
+    "no balancing": Unbalanced,
+    "periodic": Periodic,
+    "Tercet": Balanced,
+}

@@ -2,12 +2,7 @@
 
 import contextlib
 import dataclasses
-import math
-import shutil
 import signal
-import threading
-import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +10,22 @@ import torch
 
 from tercet.machine import device_name
 from tercet.model import Config, LanguageModel, checkpoint, count_parameters, load
-from tercet.train import files, plan, run_folder, sharded
+from tercet.train import files, plan, resizing, sharded
+from tercet.train.elastic.recovery import Recovery
+from tercet.train.elastic.seat import Seat
 from tercet.train.logs import Logs, last_note, note
 from tercet.train.loop import Step, Trainer
-from tercet.train.placement import check_fits, uses_bfloat16
+from tercet.train.pieces import LiveState, own_piece
+from tercet.train.placement import check_fits, parameters_on_a_rank, uses_bfloat16
 from tercet.train.plot import plot_losses
-from tercet.train.ranks import NothingLeftToDo, Ranks, expert_parameters
+from tercet.train.ranks import NothingLeftToDo, Ranks
 from tercet.train.routing_record import RoutingRecord, check_recordable
 from tercet.train.run_folder import PLOT, STATE, SUMMARY
+from tercet.train.saving import Saver
 from tercet.train.settings import usual_learning_rate
+from tercet.train.stopping import deferred_stop
 from tercet.train.tokenizer import ByteTokenizer, Control, Tokenizer, load_tokenizer
 
-CHECKPOINT_INTERVAL_S = 60
-
-_TRAINING_PER_SAVING = 20  # a large model's checkpoints come less often
 _SUMMARY_VERSION = 1
 
 
@@ -38,6 +35,10 @@ class Stopped(Exception):
     def __init__(self, number: int) -> None:
         super().__init__(f"stopped by {signal.Signals(number).name}")
         self.status = 128 + number
+
+
+class Paused(Exception):
+    """The run has saved, and wants its launcher to start another number of ranks."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,12 +57,13 @@ def run(
     *,
     resume: bool,
     routing: Path | None = None,
+    seat: Seat | None = None,
 ) -> Result:
-    """Returns on the first rank only."""
+    """Returns on the first rank only. With a `seat`, the run is elastic."""
     with contextlib.ExitStack() as held:
 
         def check(config: Config) -> None:
-            _check_fits(config, device, ranks)
+            check_fits(parameters_on_a_rank(config, ranks), device)
             if routing:
                 check_recordable(routing, config)
 
@@ -71,7 +73,8 @@ def run(
 
         start = ranks.from_first(begin)
         if isinstance(start, plan.Start):
-            return _Job(stage, start, device, ranks, routing, becomes_latest=out is None).run()
+            becomes_latest = seat.order.becomes_latest if seat and seat.order else out is None
+            return _Job(stage, start, device, ranks, routing, seat, becomes_latest=becomes_latest).run()
     if not ranks.is_first:
         raise NothingLeftToDo
     print(f"The run in {start} is finished.")
@@ -87,39 +90,37 @@ class _Job:
         device: torch.device,
         ranks: Ranks,
         routing: Path | None,
+        seat: Seat | None,
         *,
         becomes_latest: bool,
     ) -> None:
         self._stage, self._settings, self._device, self._ranks = stage, stage.settings, device, ranks
-        self._directory, self._progress, self._becomes_latest = start.directory, start.progress, becomes_latest
+        self._directory, self._routing, self._seat = start.directory, routing, seat
         if not (tokens := start.directory / plan.TOKENS).is_dir():
             raise FileNotFoundError(f"rank {ranks.rank} cannot see {start.directory}; all ranks need one file system")
         self._tokenizer, self._data = load_tokenizer(tokens), stage.read_data(tokens)
-        end_of_text = self._tokenizer.control(Control.END_OF_TEXT)
-        rate = stage.settings.learning_rate or usual_learning_rate(start.config) * stage.learning_rate_share
-        settings = dataclasses.replace(stage.settings, learning_rate=rate)
-        self._trainer = Trainer(start.config, self._data.examples, end_of_text, settings, device, ranks)
-        self._whole = self._trainer.model
+        self._recovery = Recovery(seat, ranks, start) if seat else None
+        self._progress = self._recovery.progress if self._recovery else start.progress
+        self._saver = Saver(
+            start.directory,
+            start.progress.steps,
+            ranks,
+            self._tokenizer,
+            is_chat=stage.is_chat,
+            becomes_latest=becomes_latest,
+        )
+        self._requests = resizing.Requests(start.directory, seat.launcher if seat else None)
+        self._config = dataclasses.replace(start.config, experts=self._progress.experts or start.config.experts)
+        self._shares: tuple[int, ...] = ()
         self._logs: Logs | None = None
-        self._record: RoutingRecord | None = None
-        if routing:
-            check_recordable(routing, start.config)
-            steps = range(start.progress.steps + 1, settings.steps + 1)
-            tokens_per_step = settings.batch_size * self._data.examples.longest
-            self._record = RoutingRecord(routing, start.config, steps, tokens_per_step, ranks)
-        self._saved_steps = start.progress.steps
-        self._save_due = time.monotonic() + CHECKPOINT_INTERVAL_S
+        self._trainer = self._new_trainer()
+        self._record = self._new_record()
 
     def run(self) -> Result:
-        progress, trainer = self._progress, self._trainer
+        progress = self._progress
         if self._ranks.is_first:
             self._describe()
-        if progress.steps:
-            sharded.load(self._directory / STATE, trainer, progress.steps, self._ranks)
-            self._export()  # the kill may have come between the two
-        else:
-            self._stage.initialize(trainer.model)
-        self._ranks.wait()
+        self._load()
         if self._stage.is_chat and not progress.steps:
             progress.heldout_loss_before = self._held_out_loss()
 
@@ -127,18 +128,56 @@ class _Job:
             if self._ranks.is_first:
                 self._logs = Logs(self._directory, progress.steps, self._settings.steps, self._data.unit)
                 stack.callback(self._logs.close)
-            with _deferred_stop() as signals:
+            with deferred_stop() as signals:
+                self._replicate(has_changed=True)
+                self._call_the_roll()
                 if number := self._train(signals):
                     self._stop(number)
+            if progress.steps < self._settings.steps:
+                raise Paused if self._ranks.is_first else NothingLeftToDo
             held_out_loss = self._held_out_loss()
             if self._logs and held_out_loss is not None:
                 self._logs.scalar("held_out/loss", held_out_loss, progress.steps)
         if not self._ranks.is_first:
             raise NothingLeftToDo
-        return Result(self._directory, self._whole, self._tokenizer, self._finish(held_out_loss))
+        assert self._saver.whole is not None
+        return Result(
+            self._directory, self._saver.whole, self._tokenizer, self._finish(self._saver.whole, held_out_loss)
+        )
+
+    def _new_trainer(self) -> Trainer:
+        config, end_of_text = self._config, self._tokenizer.control(Control.END_OF_TEXT)
+        rate = self._settings.learning_rate or usual_learning_rate(config) * self._stage.learning_rate_share
+        settings = dataclasses.replace(self._settings, learning_rate=rate)
+        if self._recovery:
+            self._recovery.check_room(config)
+        return Trainer(config, self._data.examples, end_of_text, settings, self._device, self._ranks, self._shares)
+
+    def _new_record(self) -> RoutingRecord | None:
+        if not self._routing:
+            return None
+        check_recordable(self._routing, self._config)
+        steps = range(self._progress.steps + 1, self._settings.steps + 1)
+        tokens_per_step = self._settings.batch_size * self._data.examples.longest
+        return RoutingRecord(self._routing, self._config, steps, tokens_per_step, self._ranks)
+
+    def _load(self) -> None:
+        steps = self._progress.steps
+        if self._recovery and self._recovery.has_replicas:
+            self._recovery.restore(self._trainer)
+        elif steps:
+            sharded.load(self._directory / STATE, self._trainer, steps, self._ranks)
+        else:
+            self._stage.initialize(self._trainer.model)
+        if 0 < steps == self._saver.steps:
+            self._saver.export(self._trainer)  # the kill may have come between the two
+        self._ranks.wait()
 
     def _describe(self) -> None:
-        config, ranks, steps = self._trainer.model.config, self._ranks, self._settings.steps
+        config, ranks, steps = self._config, self._ranks, self._settings.steps
+        if self._seat and self._seat.order and self._seat.order.is_restart and self._progress.steps:
+            print(f"Resumed after step {self._progress.steps}{self._source()}", flush=True)
+            return
         mla = sum(map(config.is_mla, range(config.layers)))
         experts = f", {config.experts_per_token} of {config.experts} experts for each token" * (config.experts > 0)
         tokens = "bytes" if isinstance(self._tokenizer, ByteTokenizer) else f"a vocabulary of {config.vocab_size:,}"
@@ -150,16 +189,30 @@ class _Job:
             f"{config.layers - mla} KDA and {mla} MLA layers{experts}"
         )
         print(f"Device  {device_name(self._device)}, {kind}{several}")
-        resumed = f", resumed after step {self._progress.steps}" * (self._progress.steps > 0)
+        resumed = f", resumed after step {self._progress.steps}{self._source()}" * (self._progress.steps > 0)
         print(f"Output  {self._directory}{resumed}", flush=True)
         if (passes := self._data.passes) > 5:
             note(f"{steps} steps read this data {passes:.0f} times, so the model may memorise it; try fewer --steps")
 
+    def _source(self) -> str:
+        if not self._recovery:
+            return ""
+        return ", from memory" if self._recovery.has_replicas else ", from the checkpoint"
+
+    def _call_the_roll(self) -> None:
+        seat = self._seat
+        members = self._ranks.to_first(resizing.Member.itself(seat.agent if seat else None))
+        if self._ranks.is_first:
+            sizes = (self._settings.batch_size, self._config.experts)
+            resizing.Roster(members, seat.launcher if seat else None, self._device.type, *sizes).write(self._directory)
+
     def _train(self, signals: list[int]) -> int:
-        """Saves now and then and at the end. All ranks stop after the step in which one has a signal, and return it."""
+        """Saves now and then and at the end. All ranks stop after the step in which one has a signal, and return it.
+
+        They also stop for another number of ranks."""
         failure: OSError | None = None
-        number = 0
-        while self._progress.steps < self._settings.steps and not number:
+        number, is_pausing = 0, False
+        while self._progress.steps < self._settings.steps and not number and not is_pausing:
             try:
                 step = self._step()
             except FloatingPointError:  # all ranks have it at once, before any weight has changed
@@ -169,17 +222,23 @@ class _Job:
             try:
                 if self._logs:
                     self._logs.record(step, quietly=bool(signals))
-            except (
-                OSError
-            ) as error:  # such as a reader that has gone; saving takes every rank, so it counts as a signal
+            except OSError as error:  # such as a reader that has gone
                 failure = error
-                signals.append(signal.SIGPIPE)
-            every = self._settings.save_every
-            is_due = step.step % every == 0 if every else time.monotonic() > self._save_due
-            number, is_any_due = self._ranks.any(signals[0] if signals else 0, is_due)
-            if is_any_due:
+                signals.append(signal.SIGPIPE)  # since saving takes every rank
+            is_last, experts = step.step == self._settings.steps, self._config.experts
+            number, is_due, has_requests = self._ranks.any(
+                signals[0] if signals else 0,
+                self._saver.is_due(step.step, self._settings.save_every),
+                self._ranks.is_first and not is_last and self._requests.have_changed(),
+            )
+            if has_requests:
+                wishes = self._ranks.from_first(lambda: self._requests.read(self._ranks.size))
+                is_pausing = wishes.ranks is not None
+                self._reshape(wishes)
+            has_changed = bool(number) or is_pausing or experts != self._config.experts
+            if is_due or has_changed or is_last:
                 self._save()
-        self._save()
+            self._replicate(has_changed=has_changed)
         if self._record:
             self._record.write()
         number = self._ranks.any(signals[0] if signals else 0)[0]
@@ -193,33 +252,56 @@ class _Job:
         with recording, self._progress.timing("training"):
             return trainer.step()
 
-    def _save(self) -> None:
-        if self._progress.steps == self._saved_steps:
+    def _reshape(self, wishes: resizing.Wishes) -> None:
+        """Moves the weights and moments into a trainer with more experts, or with other shares."""
+        before = self._config
+        config = self._ranks.from_first(lambda: self._grown(wishes.experts))
+        if (config, wishes.shares) == (before, self._shares) or self._device.type != "cpu":
             return
-        start = time.monotonic()
-        with self._progress.timing("checkpoints"):
-            if self._logs:
-                self._logs.sync()
-            sharded.save(self._directory / STATE, self._trainer, self._progress, self._ranks)
-            self._saved_steps = self._progress.steps
-            self._export()
-            self._ranks.wait()
-        now = time.monotonic()
-        self._save_due = now + max(CHECKPOINT_INTERVAL_S, _TRAINING_PER_SAVING * (now - start))
+        if self._ranks.is_first and wishes.shares != self._shares:
+            parts = wishes.shares or (1,) * self._ranks.size
+            shown = ", ".join(f"{part / sum(parts):.0%}" for part in parts)
+            last_note(f"the ranks' shares are {shown} after step {self._progress.steps}")
+        pieces, held = own_piece(self._trainer, self._ranks)
+        del self._trainer
+        self._config, self._shares, self._saver.whole = config, wishes.shares, None
+        self._trainer = self._new_trainer()
+        self._trainer.steps_done = self._progress.steps
+        LiveState(self._trainer, self._ranks, before.experts).load(pieces, held)
+        if config != before:
+            self._progress.grow(config.experts)
+            if self._record:
+                self._record.write()
+            self._record = self._new_record()
+            self._call_the_roll()
+            if self._ranks.is_first:
+                last_note(f"the model has {config.experts} experts after step {self._progress.steps}")
 
-    def _export(self) -> None:
-        self._whole = self._ranks.whole(self._trainer.model)
-        if not self._ranks.is_first:
-            return
-        is_first = not (self._directory / checkpoint.FILE_NAME).exists()
-        if is_first:
-            self._tokenizer.save(self._directory, chat=self._stage.is_chat)
-        checkpoint.save(self._whole, self._directory, overwrite=True)
-        if is_first and self._becomes_latest:
-            try:
-                run_folder.mark_latest(self._directory)
-            except OSError as error:
-                last_note(f"{run_folder.LATEST} does not point to this run: {error.strerror or error}")
+    def _grown(self, experts: int | None) -> Config:
+        if not experts or not 0 < self._config.experts < experts:
+            return self._config
+        try:
+            config = dataclasses.replace(self._config, experts=experts)
+            check_fits(parameters_on_a_rank(config, self._ranks), self._device)
+        except ValueError as error:
+            last_note(f"the model keeps its {self._config.experts} experts: {error}")
+            return self._config
+        return config
+
+    def _save(self) -> None:
+        if self._progress.steps != self._saver.steps:
+            with self._progress.timing("checkpoints"):
+                if self._logs:
+                    self._logs.sync()
+                self._saver.save(self._trainer, self._progress)
+
+    def _replicate(self, *, has_changed: bool) -> None:
+        steps = self._progress.steps
+        if self._recovery and steps and self._recovery.is_due(steps, has_changed=has_changed):
+            with self._progress.timing("replication"):
+                if self._logs:
+                    self._logs.sync()
+                self._recovery.replicate(self._trainer, self._progress)
 
     def _held_out_loss(self) -> float | None:
         with self._progress.timing("evaluation"):
@@ -235,8 +317,8 @@ class _Job:
         )
         raise Stopped(number)
 
-    def _finish(self, held_out_loss: float | None) -> dict[str, Any]:
-        progress, config = self._progress, self._whole.config
+    def _finish(self, model: LanguageModel, held_out_loss: float | None) -> dict[str, Any]:
+        progress, config = self._progress, model.config
         losses = self._stage.summarize(config.vocab_size, progress.heldout_loss_before, held_out_loss)
         self._plot("Training loss", losses.levels)
         summary = {
@@ -249,11 +331,11 @@ class _Job:
             "expert_load": progress.expert_load,
         }
         files.write_versioned(self._directory / SUMMARY, _SUMMARY_VERSION, summary)
-        shutil.rmtree(self._directory / plan.TOKENS, ignore_errors=True)
+        plan.discard_working_files(self._directory)
         print()
         for label, bits in losses.levels.items():
             print(f"{label:<25}{bits:.3f} bits per {self._data.unit.name}")
-        self._stage.print_sample(self._whole, self._tokenizer)
+        self._stage.print_sample(model, self._tokenizer)
         print(f"\nWrote the model, its logs, {PLOT} and {SUMMARY} to {self._directory}", flush=True)
         return {"version": _SUMMARY_VERSION, **summary}
 
@@ -262,27 +344,3 @@ class _Job:
             unit = self._data.unit
             curve = [loss / unit.per_token for loss in self._logs.losses]
             plot_losses(self._directory / PLOT, title, {"Training": curve}, levels, unit.name)
-
-
-def _check_fits(config: Config, device: torch.device, ranks: Ranks) -> None:
-    with torch.device("meta"):
-        model = LanguageModel(config)
-    spread = sum(parameter.numel() for parameter in expert_parameters(model).values())
-    check_fits(sum(p.numel() for p in model.parameters()) - spread + math.ceil(spread / ranks.expert_ranks), device)
-
-
-@contextlib.contextmanager
-def _deferred_stop() -> Iterator[list[int]]:
-    """Collects requests to stop, so that neither a step nor a save is cut in half."""
-    received: list[int] = []
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup the run goes on
-        numbers.append(signal.SIGHUP)
-    if threading.current_thread() is not threading.main_thread():  # which alone gets signals
-        numbers.clear()
-    previous = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
-    try:
-        yield received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

@@ -17,6 +17,9 @@ from tercet.train.batches import IGNORED, Batch, Example, Examples, batch_of, sh
 from tercet.train.placement import precision
 from tercet.train.ranks import Ranks
 from tercet.train.settings import Settings, usual_learning_rate
+from tercet.train.workload import divide
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 _MOST_LOGITS = 1 << 28  # held at once
 _NOTHING = Example(np.zeros(2, np.int64), np.zeros(2, np.bool_))  # a rank must call the experts when the others do
@@ -37,19 +40,37 @@ class Trainer:
     """Every rank must call each method. A step's result does not depend on how its batch is shared out."""
 
     def __init__(
-        self, config: Config, data: Examples, end_of_text: int, settings: Settings, device: torch.device, ranks: Ranks
+        self,
+        config: Config,
+        data: Examples,
+        end_of_text: int,
+        settings: Settings,
+        device: torch.device,
+        ranks: Ranks,
+        shares: Sequence[int] = (),
     ) -> None:
+        """`shares` has each rank's part of the examples and of the experts' work, unless they are equal."""
         self.steps_done = 0
         self._data, self._end_of_text, self._settings = data, end_of_text, settings
         self._device, self._ranks = device, ranks
-        self._passes = passes_per_step(settings, ranks.size)
-        self._most_examples = math.ceil(settings.batch_size / (ranks.size * self._passes))
+        parts = divide(settings, ranks.size, shares)
+        self._own_parts, self._most_examples = parts[ranks.rank], max(len(part) for own in parts for part in own)
         # The weights are drawn on the CPU, so that a seed means the same on every device and number of ranks.
         torch.manual_seed(settings.seed)
         most_tokens = None if ranks.expert_group is None else self._most_examples * data.longest
         self.model = LanguageModel(config, expert_group=ranks.expert_group, max_tokens=most_tokens).to(device)
         self.model.recompute = settings.recompute
         self.optimizer = _new_optimizer(self.model)
+        first = ranks.rank - ranks.rank % ranks.expert_ranks
+        for layer in self.model._routed_experts() if shares else ():
+            layer.shares = shares[first : first + ranks.expert_ranks]
+
+    def moments(self, parameter: Tensor) -> dict[str, Tensor]:
+        """The optimiser's own tensors, which are made for `steps_done` if it has none yet."""
+        if not (state := self.optimizer.state[parameter]):
+            state.update({moment: torch.zeros_like(parameter) for moment in MOMENTS})
+            state["step"] = torch.tensor(self.steps_done, dtype=torch.float32, device=parameter.device)
+        return {moment: state[moment] for moment in MOMENTS}
 
     def step(self) -> Step:
         start, step = time.perf_counter(), self.steps_done + 1
@@ -85,11 +106,10 @@ class Trainer:
         return total / count if count else None
 
     def _own_batches(self, step: int) -> list[Batch]:
-        size, seed, parts = self._settings.batch_size, self._settings.seed, self._ranks.size * self._passes
-        own = (share(size, part, parts) for part in range(self._ranks.rank, parts, self._ranks.size))
+        size, seed = self._settings.batch_size, self._settings.seed
         return [
             batch_of([self._data.training_example((step - 1) * size + i, seed) for i in part], self._end_of_text)
-            for part in own
+            for part in self._own_parts
         ]
 
     def _features(self, batch: Batch) -> Tensor:
@@ -111,17 +131,6 @@ class Trainer:
         with precision(self._device, self._settings.precision):
             logits = self.model.head(features)
         return functional.cross_entropy(logits.float(), targets, reduction="sum")
-
-
-def passes_per_step(settings: Settings, ranks: int) -> int:
-    """How many forward and backward passes each rank makes. None of them may be empty."""
-    size = settings.batch_size
-    if ranks > size:
-        raise ValueError(f"a step has {size} examples to share out, so it cannot use {ranks} ranks; raise --batch-size")
-    passes = math.ceil(size / (ranks * (settings.micro_batch_size or size)))
-    if ranks * passes > size:
-        raise ValueError(f"with --micro-batch-size 1, --batch-size must be a multiple of the {ranks} ranks, not {size}")
-    return passes
 
 
 def schedule(step: int, steps: int) -> float:

@@ -1,11 +1,14 @@
 """Where the model runs, and in which precision."""
 
+import math
 import os
 import sys
 
 import torch
 
 from tercet import machine
+from tercet.model import Config, LanguageModel
+from tercet.train.ranks import Ranks, expert_parameters
 
 _MOST_USEFUL_THREADS = 8  # the model's tensors are too small to share among more
 
@@ -29,6 +32,13 @@ def uses_bfloat16(device: torch.device, choice: str = "auto") -> bool:
 def precision(device: torch.device, choice: str = "auto") -> torch.autocast:
     """bfloat16 over float32 weights on a GPU, and on the CPU if it is chosen."""
     return torch.autocast(device.type, torch.bfloat16, enabled=uses_bfloat16(device, choice))
+
+
+def parameters_on_a_rank(config: Config, ranks: Ranks) -> int:
+    with torch.device("meta"):
+        model = LanguageModel(config)
+    spread = sum(parameter.numel() for parameter in expert_parameters(model).values())
+    return sum(parameter.numel() for parameter in model.parameters()) - spread + math.ceil(spread / ranks.expert_ranks)
 
 
 def check_fits(parameters: int, device: torch.device) -> None:

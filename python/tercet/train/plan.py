@@ -13,7 +13,7 @@ from tercet.train import files, run_folder, sharded
 from tercet.train.batches import Examples
 from tercet.train.logs import Unit
 from tercet.train.progress import Progress
-from tercet.train.run_folder import PLAN, STATE, SUMMARY
+from tercet.train.run_folder import LIVE, PLAN, STATE, SUMMARY
 from tercet.train.settings import Settings
 from tercet.train.tokenizer import ByteTokenizer, Tokenizer
 
@@ -115,11 +115,20 @@ def begin(
         return out
     run_folder.remove_partial_files(out)
     progress = sharded.newest(out / STATE)
-    if not (out / _PREPARED).exists():
+    if not has_tokens(out):
         if progress:
             raise FileNotFoundError(f"the run cannot resume without its tokens, which were in {out / TOKENS}")
         _prepare(stage.open_sources(), out)
     return _start(out, progress)
+
+
+def has_tokens(directory: Path) -> bool:
+    return (directory / _PREPARED).exists()
+
+
+def discard_working_files(directory: Path) -> None:
+    for name in (TOKENS, LIVE):
+        shutil.rmtree(directory / name, ignore_errors=True)
 
 
 def _begin_anew(stage: Stage, plan: Plan, out: Path | None, held: contextlib.ExitStack) -> Start:
@@ -133,7 +142,7 @@ def _begin_anew(stage: Stage, plan: Plan, out: Path | None, held: contextlib.Exi
     if sharded.newest(directory / STATE):
         raise FileExistsError(f"{directory} holds an earlier run ({STATE}); choose another --out, or remove it")
     try:
-        shutil.rmtree(directory / TOKENS, ignore_errors=True)
+        discard_working_files(directory)
         files.write_versioned(directory / PLAN, _VERSION, dataclasses.asdict(plan))
         _prepare(prepare, directory)
     except BaseException:

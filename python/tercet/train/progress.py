@@ -18,6 +18,7 @@ class Progress:
     seconds: dict[str, float] = dataclasses.field(default_factory=dict)
     expert_load: dict[str, list[list[int]]] = dataclasses.field(default_factory=dict)
     heldout_loss_before: float | None = None
+    experts: int | None = None  # if some were added
 
     def add(self, step: Step, last: int) -> None:
         self.steps = step.step
@@ -26,6 +27,10 @@ class Progress:
         if step.step > last - _LOAD_STEPS:
             for name, load in (("before", step.without_bias), ("after", step.routed)):
                 self.expert_load[name] = (load + torch.tensor(self.expert_load.get(name) or 0)).tolist()
+
+    def grow(self, experts: int) -> None:
+        self.experts = experts
+        self.expert_load = {name: load for name, load in self.expert_load.items() if name == "first_step"}
 
     @contextlib.contextmanager
     def timing(self, phase: str) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """What training on several ranks adds. Each takes part of the batch and some of the experts, and has all else."""
 
+import contextlib
 import datetime
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -26,7 +27,15 @@ class Ranks:
 
     Each `expert_ranks` neighbours share out one copy of the experts. A group that is None is this process alone."""
 
-    def __init__(self, *, is_joined: bool = False, expert_ranks: int | None = None) -> None:
+    def __init__(
+        self,
+        *,
+        is_joined: bool = False,
+        expert_ranks: int | None = None,
+        meeting: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+    ) -> None:
+        """`meeting` is entered around the collectives that all ranks reach at about the same time."""
+        self._meeting = meeting
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if is_joined else (0, 1)
         self.expert_ranks = expert_ranks or self.size
         self.world = dist.group.WORLD if self.size > 1 else None
@@ -58,6 +67,13 @@ class Ranks:
             dist.gather_object(value, values if self.is_first else None, 0, self.patient_world)
         return values
 
+    def everyone(self, value: Value) -> list[Value]:
+        values = [value] * self.size
+        if self.size > 1:
+            with self._meeting():
+                dist.all_gather_object(values, value, self.patient_world)
+        return values
+
     def wait(self) -> None:
         """For however long. The experts' own time limit is short, so slow work is followed by this."""
         if self.size > 1:
@@ -67,12 +83,14 @@ class Ranks:
         """Each number's largest value among the ranks."""
         values = torch.tensor(numbers, dtype=torch.int64)
         if self.size > 1:
-            dist.all_reduce(values, dist.ReduceOp.MAX)
+            with self._meeting():
+                dist.all_reduce(values, dist.ReduceOp.MAX)
         return values.tolist()
 
     def sum(self, *numbers: float) -> list[float]:
         values = torch.tensor(numbers, dtype=torch.float64)
-        _sum_over(self.world, [values])
+        with self._meeting():
+            _sum_over(self.world, [values])
         return values.tolist()
 
     def finish_gradients(self, model: LanguageModel, loss: Tensor) -> tuple[Tensor, Tensor]:
@@ -81,9 +99,10 @@ class Ranks:
         with_gradients = [(id(p) in spread, p.grad) for p in model.parameters() if p.grad is not None]
         common = [gradient for is_spread, gradient in with_gradients if not is_spread]
         own = [gradient for is_spread, gradient in with_gradients if is_spread and gradient.numel()]
-        _sum_over(self._same_experts, own)
-        squares = torch.nn.utils.get_total_norm(own).to(loss.device) ** 2 * (self.expert_ranks / self.size)
-        _sum_over(self.world, [loss, squares, *common])
+        with self._meeting():
+            _sum_over(self._same_experts, own)
+            squares = torch.nn.utils.get_total_norm(own).to(loss.device) ** 2 * (self.expert_ranks / self.size)
+            _sum_over(self.world, [loss, squares, *common])
         return loss, (squares + torch.nn.utils.get_total_norm(common) ** 2).sqrt()
 
     def whole(self, model: LanguageModel) -> LanguageModel:

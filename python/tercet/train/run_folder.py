@@ -20,6 +20,7 @@ SUMMARY = "summary.json"
 TENSORBOARD = "tensorboard"
 STATE = "tercet-state"  # all that resuming needs
 PLAN = Path(STATE, "run.json")
+LIVE = Path(STATE, "live")  # who works on the run, and what it is asked to change
 FILES = (checkpoint.FILE_NAME, METRICS, PLOT, SUMMARY)
 ENTRIES = frozenset({*FILES, TOKENIZER, VOCABULARY, TENSORBOARD, STATE})
 LATEST = Path("runs", "latest")
@@ -35,6 +36,22 @@ def holds_run(directory: Path) -> bool:
         return False
     with (directory / METRICS).open("rb") as file:
         return _FIRST_METRICS.match(file.read(256)) is not None
+
+
+def stamp(path: Path) -> tuple[int, int] | None:
+    """It changes when the file is written again."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns
+
+
+def logged_steps(directory: Path) -> int:
+    try:
+        return (directory / METRICS).read_bytes().count(b"\n")
+    except OSError:
+        return 0
 
 
 def check_unused(directory: Path, *, for_tokenizer: bool = False) -> None:

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.state_dict_loader import load as load_shards
@@ -18,7 +17,7 @@ from torch.distributed.checkpoint.state_dict_saver import save as save_shards
 from torch.distributed.tensor import DTensor
 
 from tercet.train import files
-from tercet.train.loop import Trainer
+from tercet.train.loop import MOMENTS, Trainer
 from tercet.train.progress import Progress
 from tercet.train.ranks import Ranks
 from tercet.train.shard_reader import ShardReader, write_checksums
@@ -26,7 +25,6 @@ from tercet.train.shard_reader import ShardReader, write_checksums
 _VERSION = 1
 _PROGRESS = "progress.json"
 _PARTIAL = "partial"
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def newest(folder: Path) -> Progress | None:
@@ -34,7 +32,7 @@ def newest(folder: Path) -> Progress | None:
     shutil.rmtree(folder / _PARTIAL, ignore_errors=True)
     if not (steps := _saved_steps(folder)):
         return None
-    names = [field.name for field in dataclasses.fields(Progress)]
+    names = [field.name for field in dataclasses.fields(Progress) if field.name != "experts"]
     return Progress(**files.read_versioned(folder / f"step-{steps[-1]}" / _PROGRESS, _VERSION, *names))
 
 
@@ -46,7 +44,8 @@ def save(folder: Path, trainer: Trainer, progress: Progress, ranks: Ranks) -> No
     write_checksums(partial, ranks)
     ranks.wait()
     if ranks.is_first:
-        files.write_versioned(partial / _PROGRESS, _VERSION, dataclasses.asdict(progress))
+        fields = {name: value for name, value in dataclasses.asdict(progress).items() if name != "experts" or value}
+        files.write_versioned(partial / _PROGRESS, _VERSION, fields)
         files.sync_folder(partial)
         partial.rename(folder / f"step-{progress.steps}")
         files.sync_folder(folder)
@@ -70,13 +69,10 @@ def _saved_steps(folder: Path) -> list[int]:
 def _state(trainer: Trainer) -> dict[str, Any]:
     """Views of the live tensors, so that loading into them is all that there is to do."""
     weights = trainer.model.state_dict()
-    state: dict[str, Any] = {"model": weights, **{moment: {} for moment in _MOMENTS}}
+    state: dict[str, Any] = {"model": weights, **{moment: {} for moment in MOMENTS}}
     for name, parameter in trainer.model.named_parameters():
-        if not (own := trainer.optimizer.state[parameter]):
-            own.update({moment: torch.zeros_like(parameter) for moment in _MOMENTS})
-            own["step"] = torch.tensor(trainer.steps_done, dtype=torch.float32, device=parameter.device)
-        for moment in _MOMENTS:
-            state[moment][name] = _sharded_like(weights[name], own[moment])
+        for moment, own in trainer.moments(parameter).items():
+            state[moment][name] = _sharded_like(weights[name], own)
     return state
 
 

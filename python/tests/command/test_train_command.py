@@ -15,7 +15,7 @@ import torch
 from tercet import machine
 from tercet.cli import main
 from tercet.model import LanguageModel, load, save
-from tercet.train import corpus, job, pretraining
+from tercet.train import corpus, pretraining, stopping
 from tercet.train.loop import Trainer
 from tercet.train.settings import DEFAULT_MODEL
 
@@ -143,7 +143,7 @@ def test_a_run_whose_terminal_closes_keeps_its_model(tmp_path, text):
 
 
 def test_a_run_under_nohup_ignores_a_hang_up():
-    with hang_up_set_to(signal.SIG_IGN), job._deferred_stop() as signals:
+    with hang_up_set_to(signal.SIG_IGN), stopping.deferred_stop() as signals:
         signal.raise_signal(signal.SIGHUP)
     assert signals == []
 

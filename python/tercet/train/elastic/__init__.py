@@ -1,0 +1,1 @@
+"""Training that outlives its ranks, on torchrun's agent. See docs/elastic.md. Not public."""
