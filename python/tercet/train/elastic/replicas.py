@@ -64,7 +64,9 @@ class Replicas:
         _, name, size = newest = max(whole)
         pieces_in_order = [found[newest][owner] for owner in range(size)]
         teller = pieces_in_order[0].holders[0]
-        progress = self._ranks.everyone(own[name]["progress"] if self._ranks.rank == teller else {})[teller]
+        progress: dict[str, Any] = self._ranks.everyone(own[name]["progress"] if self._ranks.rank == teller else {})[
+            teller
+        ]
         return Generation(name, pieces_in_order, Progress(**progress))
 
     def restore(self, generation: Generation, trainer: Trainer) -> None:
