@@ -7,7 +7,6 @@
 #include <variant>
 #include <vector>
 
-#include "cluster/fleet_options.h"
 #include "common/error.h"
 #include "common/tool.h"
 #include "manager/sandbox_info.h"
@@ -27,7 +26,6 @@ struct ManagerOptions {
   bool local_images = false;         // whether a sandbox's template name may be a path on the host
   bool ephemeral = false;            // sandboxes end with this process, however it ends; templates stay
   NetworkOptions network;
-  FleetOptions fleet;
   Progress progress;  // of builds on first use
 };
 

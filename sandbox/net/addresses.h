@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
-#include <span>
 
 namespace tercet::sandbox {
 
@@ -17,20 +16,6 @@ struct Subnet {
 
   constexpr bool holds(Ipv4 address) const { return (address ^ first) >> (32 - prefix) == 0; }
 };
-
-struct AddressRange {
-  Ipv4 first;
-  Ipv4 last;
-
-  bool operator==(const AddressRange&) const = default;
-};
-
-inline constexpr AddressRange kEveryAddress{0, ~Ipv4{0}};
-
-constexpr bool is_in_ranges(std::span<const AddressRange> in_order, Ipv4 address) {
-  const auto range = std::ranges::lower_bound(in_order, address, {}, &AddressRange::last);
-  return range != in_order.end() && range->first <= address;
-}
 
 inline constexpr Ipv4 kLoopback = ipv4(127, 0, 0, 1);
 inline constexpr Subnet kLoopbackSubnet{ipv4(127, 0, 0, 0), 8};
