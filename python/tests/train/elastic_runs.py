@@ -46,6 +46,7 @@ def run(folder, events, *arguments):
     done = subprocess.run(command(folder, events, *arguments), check=False, **options)
     assert len(list(folder.glob("happened-*"))) == len(events), done.stderr
     assert "Traceback" not in done.stderr, done.stderr
+    assert "leaked" not in done.stderr
     assert_nothing_is_left(folder)
     return done
 

@@ -165,7 +165,7 @@ def test_under_torchrun_itself_a_node_is_lost_and_another_joins(tmp_path, longer
 
 
 def strike(process, out, draw):
-    """Kills a worker or a node, in a step or in a restart. Returns False if the run has ended first."""
+    """Kills a worker or a node, in a step or in a restart, unless the run ends first."""
     goal = run_folder.logged_steps(out) + draw.choice([0, 0, 1, 4, 9, 14])
     wait_until(lambda: run_folder.logged_steps(out) >= goal or process.poll() is not None)
     time.sleep(draw.uniform(0, 0.4))
@@ -179,8 +179,7 @@ def strike(process, out, draw):
                 continue
             if len(agents) == 2:
                 tercet("resize", out, "--ranks", 4)
-            return True
-    return False
+            return
 
 
 def children(pid):
@@ -204,7 +203,7 @@ def test_seeded_kills_at_random_moments(tmp_path, longer, undisturbed, seed, kil
         ):
             try:
                 for _ in range(min(4, kills - done)):  # five in a row without a step would end the run
-                    done += strike(process, out, draw)
+                    strike(process, out, draw)
                 status = process.wait(elastic_runs.PATIENCE_S)
             finally:
                 process.kill()
@@ -212,6 +211,7 @@ def test_seeded_kills_at_random_moments(tmp_path, longer, undisturbed, seed, kil
         assert (status, "Traceback" in said) == (0, False), said
         assert_matches(out, undisturbed)
         elastic_runs.assert_nothing_is_left(folder)
+        done += said.count("was ended by SIGKILL")
 
 
 @pytest.mark.parametrize("seed", range(20))

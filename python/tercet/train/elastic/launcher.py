@@ -58,6 +58,7 @@ def start(
         with deferred_stop() as signals:
             return _Launcher(arguments, directory, deadline, is_default=not out, may_fork=may_fork).run(ranks, signals)
     finally:
+        gc.unfreeze()  # or Triton reports leaks at exit
         if not out:
             with contextlib.suppress(OSError):  # unless the run began
                 os.removedirs(directory)
