@@ -55,7 +55,9 @@ def _cluster_of(written: dict[str, Any]) -> Cluster:
     given = {name.lower().replace("-", "_"): value for name, value in written.items()}
     if len(given) < len(written):
         raise ValueError("it has one key twice, in two spellings")
-    if (version := given.pop("version", _VERSION)) != _VERSION:
+    if type(version := given.pop("version", _VERSION)) is not int:
+        raise ValueError(f"version must be a whole number, not {version!r}")
+    if version != _VERSION:
         raise ValueError(f"it has version {version!r}, and this release reads version {_VERSION}")
     kinds = {field.name: field.type for field in dataclasses.fields(Cluster)}
     for name, value in given.items():
