@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv and argv[0] in ("sandbox", "agent"):  # its own parser must see every argument, `--help` and `--` too
         arguments = argparse.Namespace(run=lambda _: native.forward(f"tercet-{argv[0]}", argv[1:]))
     else:
-        arguments = _parser().parse_args(argv, argparse.Namespace(argv=argv))
+        arguments = _parser().parse_args(argv, argparse.Namespace(argv=argv, is_fresh="torch" not in sys.modules))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a sample may hold characters that the locale lacks
     try:

@@ -4,8 +4,6 @@ import argparse
 import contextlib
 import dataclasses
 import os
-import sys
-import threading
 from pathlib import Path
 
 import torch
@@ -45,6 +43,9 @@ def run(command: str, arguments: argparse.Namespace) -> int:
     if ranks % (arguments.expert_ranks or 1):
         raise ValueError(f"--expert-ranks must divide the number of ranks, {ranks}, but is {arguments.expert_ranks}")
     passes_per_step(stage.settings, ranks)
+    if out and out.is_dir() and not launch.is_worker():
+        with run_folder.reserved(out):
+            pass
     if (ranks > 1 or arguments.elastic) and not launch.is_worker():
         return _launch(ranks, arguments, out)
 
@@ -84,10 +85,11 @@ def _launch(ranks: int, arguments: argparse.Namespace, out: Path | None) -> int:
     from tercet.train.elastic import launcher
 
     _require_cpu(device)
-    # A program that calls `main` may have threads, and autograd refuses a fork once it has seen a GPU.
-    may_fork = arguments.argv == sys.argv[1:] and threading.active_count() == 1 and not torch.cuda.is_available()
-    deadline = arguments.deadline or DEADLINE_S
-    return launcher.start(ranks, arguments.argv, out, resume=arguments.resume, deadline=deadline, may_fork=may_fork)
+    if not launcher.can_run_here(is_fresh=arguments.is_fresh):
+        return launcher.run_apart(arguments.argv)
+    return launcher.start(
+        ranks, arguments.argv, out, resume=arguments.resume, deadline=arguments.deadline or DEADLINE_S
+    )
 
 
 def _work_elastically(

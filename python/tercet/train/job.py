@@ -8,25 +8,22 @@ from typing import Any
 
 import torch
 
-from tercet.machine import device_name
-from tercet.model import Config, LanguageModel, checkpoint, count_parameters, load
-from tercet.train import files, plan, resizing, sharded
+from tercet.model import Config, LanguageModel, load
+from tercet.train import plan, resizing, sharded
 from tercet.train.elastic.recovery import Recovery
 from tercet.train.elastic.seat import Seat
-from tercet.train.logs import Logs, last_note, note
+from tercet.train.logs import Logs, last_note
 from tercet.train.loop import Step, Trainer
 from tercet.train.pieces import LiveState, own_piece
 from tercet.train.placement import check_fits, parameters_on_a_rank, uses_bfloat16
-from tercet.train.plot import plot_losses
 from tercet.train.ranks import NothingLeftToDo, Ranks
+from tercet.train.report import Report, read_summary
 from tercet.train.routing_record import RoutingRecord, check_recordable
-from tercet.train.run_folder import PLOT, STATE, SUMMARY
+from tercet.train.run_folder import STATE
 from tercet.train.saving import Saver
 from tercet.train.settings import usual_learning_rate
 from tercet.train.stopping import deferred_stop
-from tercet.train.tokenizer import ByteTokenizer, Control, Tokenizer, load_tokenizer
-
-_SUMMARY_VERSION = 1
+from tercet.train.tokenizer import Control, Tokenizer, load_tokenizer
 
 
 class Stopped(Exception):
@@ -78,7 +75,7 @@ def run(
     if not ranks.is_first:
         raise NothingLeftToDo
     print(f"The run in {start} is finished.")
-    summary = {"version": _SUMMARY_VERSION, **files.read_versioned(start / SUMMARY, _SUMMARY_VERSION)}
+    summary = read_summary(start)
     return Result(start, load(start).to(device if ranks.size == 1 else "cpu"), load_tokenizer(start), summary)
 
 
@@ -99,6 +96,8 @@ class _Job:
         if not (tokens := start.directory / plan.TOKENS).is_dir():
             raise FileNotFoundError(f"rank {ranks.rank} cannot see {start.directory}; all ranks need one file system")
         self._tokenizer, self._data = load_tokenizer(tokens), stage.read_data(tokens)
+        self._order = seat.order if seat else None
+        self._report = Report(start.directory, stage, self._data, self._tokenizer)
         self._recovery = Recovery(seat, ranks, start) if seat else None
         self._progress = self._recovery.progress if self._recovery else start.progress
         self._saver = Saver(
@@ -112,7 +111,7 @@ class _Job:
         self._requests = resizing.Requests(start.directory, seat.launcher if seat else None)
         self._config = dataclasses.replace(start.config, experts=self._progress.experts or start.config.experts)
         self._shares: tuple[int, ...] = ()
-        self._logs: Logs | None = None
+        self._logs: Logs | None = None  # on the first rank
         self._trainer = self._new_trainer()
         self._record = self._new_record()
 
@@ -129,21 +128,24 @@ class _Job:
                 self._logs = Logs(self._directory, progress.steps, self._settings.steps, self._data.unit)
                 stack.callback(self._logs.close)
             with deferred_stop() as signals:
+                if self._order and self._order.stop:
+                    signals.append(self._order.stop)
                 self._replicate(has_changed=True)
                 self._call_the_roll()
                 if number := self._train(signals):
-                    self._stop(number)
+                    if not self._logs:
+                        raise NothingLeftToDo
+                    self._report.interrupt(self._logs.losses)
+                    raise Stopped(number)
             if progress.steps < self._settings.steps:
                 raise Paused if self._ranks.is_first else NothingLeftToDo
             held_out_loss = self._held_out_loss()
             if self._logs and held_out_loss is not None:
                 self._logs.scalar("held_out/loss", held_out_loss, progress.steps)
-        if not self._ranks.is_first:
+        if not self._logs or (model := self._saver.whole) is None:
             raise NothingLeftToDo
-        assert self._saver.whole is not None
-        return Result(
-            self._directory, self._saver.whole, self._tokenizer, self._finish(self._saver.whole, held_out_loss)
-        )
+        summary = self._report.finish(model, progress, self._logs.losses, held_out_loss)
+        return Result(self._directory, model, self._tokenizer, summary)
 
     def _new_trainer(self) -> Trainer:
         config, end_of_text = self._config, self._tokenizer.control(Control.END_OF_TEXT)
@@ -174,30 +176,13 @@ class _Job:
         self._ranks.wait()
 
     def _describe(self) -> None:
-        config, ranks, steps = self._config, self._ranks, self._settings.steps
-        if self._seat and self._seat.order and self._seat.order.is_restart and self._progress.steps:
-            print(f"Resumed after step {self._progress.steps}{self._source()}", flush=True)
-            return
-        mla = sum(map(config.is_mla, range(config.layers)))
-        experts = f", {config.experts_per_token} of {config.experts} experts for each token" * (config.experts > 0)
-        tokens = "bytes" if isinstance(self._tokenizer, ByteTokenizer) else f"a vocabulary of {config.vocab_size:,}"
-        kind = "bfloat16" if uses_bfloat16(self._device, self._settings.precision) else "float32"
-        several = f", for each of {ranks.size} ranks, with the experts over {ranks.expert_ranks}" * (ranks.size > 1)
-        print(self._data.description)
-        print(
-            f"Model   {count_parameters(config).total:,} parameters over {tokens}: "
-            f"{config.layers - mla} KDA and {mla} MLA layers{experts}"
-        )
-        print(f"Device  {device_name(self._device)}, {kind}{several}")
-        resumed = f", resumed after step {self._progress.steps}{self._source()}" * (self._progress.steps > 0)
-        print(f"Output  {self._directory}{resumed}", flush=True)
-        if (passes := self._data.passes) > 5:
-            note(f"{steps} steps read this data {passes:.0f} times, so the model may memorise it; try fewer --steps")
-
-    def _source(self) -> str:
-        if not self._recovery:
-            return ""
-        return ", from memory" if self._recovery.has_replicas else ", from the checkpoint"
+        steps, recovery = self._progress.steps, self._recovery
+        source = "" if not recovery else ", from memory" if recovery.has_replicas else ", from the checkpoint"
+        resumed = f"after step {steps}{source}" * (steps > 0)
+        if resumed and self._order and self._order.is_restart:
+            print(f"Resumed {resumed}", flush=True)
+        else:
+            self._report.describe(self._config, self._device, self._ranks, resumed)
 
     def _call_the_roll(self) -> None:
         seat = self._seat
@@ -306,41 +291,3 @@ class _Job:
     def _held_out_loss(self) -> float | None:
         with self._progress.timing("evaluation"):
             return self._trainer.held_out_loss()
-
-    def _stop(self, number: int) -> None:
-        if not self._ranks.is_first:
-            raise NothingLeftToDo
-        self._plot("Training loss (interrupted)", {})
-        last_note(
-            f"stopped after step {self._progress.steps}; the model so far is in "
-            f"{self._directory / checkpoint.FILE_NAME}, and --resume continues the run"
-        )
-        raise Stopped(number)
-
-    def _finish(self, model: LanguageModel, held_out_loss: float | None) -> dict[str, Any]:
-        progress, config = self._progress, model.config
-        losses = self._stage.summarize(config.vocab_size, progress.heldout_loss_before, held_out_loss)
-        self._plot("Training loss", losses.levels)
-        summary = {
-            "steps": progress.steps,
-            **losses.fields,
-            "heldout_loss": held_out_loss,
-            "parameters": count_parameters(config).total,
-            "vocab_size": config.vocab_size,
-            "seconds": progress.seconds,
-            "expert_load": progress.expert_load,
-        }
-        files.write_versioned(self._directory / SUMMARY, _SUMMARY_VERSION, summary)
-        plan.discard_working_files(self._directory)
-        print()
-        for label, bits in losses.levels.items():
-            print(f"{label:<25}{bits:.3f} bits per {self._data.unit.name}")
-        self._stage.print_sample(model, self._tokenizer)
-        print(f"\nWrote the model, its logs, {PLOT} and {SUMMARY} to {self._directory}", flush=True)
-        return {"version": _SUMMARY_VERSION, **summary}
-
-    def _plot(self, title: str, levels: dict[str, float]) -> None:
-        if self._logs:
-            unit = self._data.unit
-            curve = [loss / unit.per_token for loss in self._logs.losses]
-            plot_losses(self._directory / PLOT, title, {"Training": curve}, levels, unit.name)

@@ -81,7 +81,7 @@ def last_note(message: str) -> None:
     """A note for a terminal that may be gone."""
     try:
         note(message)
-        sys.stdout.flush()
+        print(end="", flush=True)
     except OSError:
         for stream in (sys.stdout, sys.stderr):  # or the flush at exit would fail, and change the status
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import itertools
+import os
 import re
 import shutil
 import sys
@@ -79,6 +80,22 @@ def locked(directory: Path) -> Iterator[None]:
         except OSError as error:  # some cluster file systems have no locks
             print(f"tercet: {directory} cannot be locked ({error.strerror}); start no other run in it", file=sys.stderr)
         yield
+
+
+@contextlib.contextmanager
+def reserved(directory: Path) -> Iterator[None]:
+    """A launcher's hold on the folder, since `locked` goes with each worker that it restarts."""
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise BlockingIOError(f"another process is training in {directory}") from None
+        except OSError:  # NFS cannot lock a folder, which leaves `locked`
+            pass
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def remove_partial_files(directory: Path) -> None:

@@ -36,6 +36,10 @@ def newest(folder: Path) -> Progress | None:
     return Progress(**files.read_versioned(folder / f"step-{steps[-1]}" / _PROGRESS, _VERSION, *names))
 
 
+def saved_steps(folder: Path) -> int:
+    return max(_saved_steps(folder), default=0)
+
+
 def save(folder: Path, trainer: Trainer, progress: Progress, ranks: Ranks) -> None:
     """Collective. Earlier checkpoints go once this one is whole."""
     partial = folder / _PARTIAL

@@ -145,7 +145,7 @@ def test_without_sandboxes_the_loop_says_why_and_finishes_the_rest(tmp_path, mon
 
     monkeypatch.delenv("E2B_API_URL", raising=False)
     monkeypatch.setattr("tercet.native.program", missing)
-    monkeypatch.setattr("tercet.train.job.plot_losses", lambda *_: None)
+    monkeypatch.setattr("tercet.train.report.plot_losses", lambda *_: None)
     monkeypatch.setattr("tercet.train.sampling.print_tokens", lambda *_: None)
     plan = _loop.Plan(pretrain_steps=1, finetune_steps=1, heldout_tasks=2, rl=_training.Options(steps=1))
     _loop.run(tmp_path, plan, torch.device("cpu"), [json.__doc__])

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from train_runs import SMALL, tercet
 
-from tercet.train import job, sampling
+from tercet.train import report, sampling
 
 
 @pytest.fixture(scope="session")
@@ -28,6 +28,6 @@ def whole_run(tmp_path_factory, flags):
 @pytest.fixture
 def quick(monkeypatch):
     """Without the picture and the long sample, which take longer than these runs."""
-    monkeypatch.setattr(job, "plot_losses", lambda *_: None)
+    monkeypatch.setattr(report, "plot_losses", lambda *_: None)
     how = sampling.Sampling
     monkeypatch.setattr(sampling, "Sampling", lambda count, *rest: how(min(count, 20), *rest))

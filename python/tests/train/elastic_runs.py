@@ -12,8 +12,9 @@ import time
 from pathlib import Path
 
 from tercet.cli import main
-from tercet.train import job, logs, loop, pieces, sampling, sharded
-from tercet.train.elastic import host_memory, watch
+from tercet.train import logs, loop, pieces, report, sampling, sharded
+from tercet.train.elastic import host_memory, launcher, watch
+from tercet.train.elastic.seat import Order
 from tercet.train.ranks import Ranks
 
 PATIENCE_S = 600
@@ -79,6 +80,9 @@ def _act(action):
         os.kill(os.getpid(), signal.SIGKILL)
     elif action == "freeze":
         os.kill(os.getpid(), signal.SIGSTOP)
+    elif action == "interrupt and kill":
+        os.kill(Order.inherited().launcher[0], signal.SIGINT)
+        os.kill(os.getpid(), signal.SIGKILL)
     elif action == "hang":
         time.sleep(PATIENCE_S)
     elif action[0] == "lose":  # these ranks' nodes
@@ -115,9 +119,10 @@ def _arm(folder):
 
     for point, (owner, name) in {**POINTS, "step": (loop.Trainer, "step")}.items():
         setattr(owner, name, wrap(point, getattr(owner, name)))
-    job.plot_losses = sampling.print_continuation = lambda *_: None
+    report.plot_losses = sampling.print_continuation = lambda *_: None
 
 
 if __name__ == "__main__":
     _arm(Path(sys.argv.pop(1)))
+    os.environ[launcher.FRESH] = "1"  # so that the workers are forks, and inherit the events
     sys.exit(main())

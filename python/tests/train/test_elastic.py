@@ -220,3 +220,39 @@ def test_each_piece_is_guarded_on_another_node(seed):
     nodes = sorted(draw.choices(range(5), k=draw.randint(1, 12)))
     for node, guardian in zip(nodes, guardians(nodes), strict=True):
         assert guardian is None if len(set(nodes)) == 1 else nodes[guardian] != node
+
+
+def test_an_interrupt_that_comes_with_a_failure_still_saves(tmp_path, longer, undisturbed):
+    out = tmp_path / "run"
+    done = elastic_runs.run(tmp_path, [["forward", 15, 1, "interrupt and kill"]], *longer, "--ranks", 2, "--out", out)
+    assert done.returncode == 128 + signal.SIGINT
+    assert "stopped after step 11;" in done.stderr
+    assert tercet("train", "--resume", "--out", out, "--device", "cpu") == 0
+    assert_matches(out, undisturbed)
+
+
+def test_an_interrupt_while_the_data_is_read_leaves_no_folder(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    command = elastic_runs.command(tmp_path, [], "train", "--data", pipe, "--ranks", 2, "--out", tmp_path / "run")
+    with (
+        subprocess.Popen(command, env=elastic_runs.environment(tmp_path), stderr=subprocess.PIPE, text=True) as process,
+        pipe.open("w", buffering=1) as data,
+    ):
+        data.write("some text\n")
+        wait_until((tmp_path / "run/tercet-state/tokens").exists)
+        process.send_signal(signal.SIGINT)
+        assert process.communicate()[1].strip() == "tercet: interrupted"
+    assert process.returncode == 128 + signal.SIGINT
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_folder_stays_taken_between_rounds(tmp_path, longer, capsys):
+    with run_folder.reserved(tmp_path):
+        assert tercet(*longer, "--resume", "--out", tmp_path) == 1
+    assert "another process is training" in capsys.readouterr().err
+
+
+def test_a_program_that_has_used_pytorch_can_start_ranks(tmp_path, monkeypatch, flags, whole_run):
+    monkeypatch.setattr(os, "fork", None)  # a fork of this process could hang in OpenMP
+    assert tercet("train", *flags, "--elastic", "--out", tmp_path) == 0
+    assert losses(tmp_path) == pytest.approx(losses(whole_run), rel=ROUNDING)

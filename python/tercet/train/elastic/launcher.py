@@ -8,14 +8,18 @@ import multiprocessing
 import os
 import signal
 import socket
+import subprocess
+import threading
 import time
 from collections.abc import Sequence
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
+import torch
+
 from tercet import launch, machine
-from tercet.train import resizing, run_folder
+from tercet.train import resizing, run_folder, sharded
 from tercet.train.elastic import node
 from tercet.train.elastic.seat import Order
 from tercet.train.elastic.watch import RESTART
@@ -23,7 +27,10 @@ from tercet.train.logs import last_note
 from tercet.train.processes import Process
 from tercet.train.stopping import deferred_stop
 
+FRESH = "TERCET_ELASTIC_LAUNCHER"  # set for a process that has done nothing but start the command
+
 _POLL_S = 0.05
+_MOST_SAVING_ROUNDS = 2
 _MOST_FUTILE_ROUNDS = 5
 _RESTARTING = {RESTART, *(128 + number for number in node.STOP_SIGNALS)}  # and death by a signal
 _LATE_IMPORTS = ("torch._dynamo", "torch.distributed.device_mesh")  # which every round would repeat
@@ -42,26 +49,43 @@ class _Node:
         return [process for process in (self.worker, self.agent) if process]
 
 
-def start(
-    ranks: int, arguments: Sequence[str], out: Path | None, *, resume: bool, deadline: float, may_fork: bool
-) -> int:
+def can_run_here(*, is_fresh: bool) -> bool:
+    """A fork hangs if PyTorch has started its threads. `is_fresh` says that the command itself imported PyTorch."""
+    is_alone = threading.active_count() == 1 and not multiprocessing.current_process().daemon
+    return bool(os.environ.pop(FRESH, "")) or (is_fresh and is_alone)
+
+
+def run_apart(arguments: Sequence[str]) -> int:
+    """Runs the command in a new process, and passes signals on to it."""
+    command = [*launch.worker_command(), *arguments]
+    with deferred_stop() as signals, subprocess.Popen(command, env=os.environ | {FRESH: "1"}) as process:
+        while (status := process.poll()) is None:
+            time.sleep(_POLL_S)
+            while signals:
+                process.send_signal(signals.pop())
+    return status if status >= 0 else 128 - status
+
+
+def start(ranks: int, arguments: Sequence[str], out: Path | None, *, resume: bool, deadline: float) -> int:
     """Returns the exit status."""
-    if out and not resume:
+    if out and not (resume and out.is_dir()):
         run_folder.check_unused(out)
     launch.stay_on_this_machine()
-    if may_fork:
+    if may_fork := not torch.cuda.is_available():  # autograd refuses a fork once it has seen a GPU
         for name in _LATE_IMPORTS:
             importlib.import_module(name)
         gc.freeze()  # so that the forks share these pages, and do not walk them
+    is_new = not (out and out.exists())
     directory = out or run_folder.make_default()
     try:
-        with deferred_stop() as signals:
+        directory.mkdir(parents=True, exist_ok=True)
+        with run_folder.reserved(directory), deferred_stop() as signals:
             return _Launcher(arguments, directory, deadline, is_default=not out, may_fork=may_fork).run(ranks, signals)
     finally:
         gc.unfreeze()  # or Triton reports leaks at exit
-        if not out:
-            with contextlib.suppress(OSError):  # unless the run began
-                os.removedirs(directory)
+        with contextlib.suppress(OSError):  # unless the run began
+            if is_new:
+                directory.rmdir() if out else os.removedirs(directory)
 
 
 class _Launcher:
@@ -72,24 +96,25 @@ class _Launcher:
         self._is_default, self._may_fork = is_default, may_fork
         self._itself = Process.of(os.getpid())
         self._earlier_plan = run_folder.stamp(out / run_folder.PLAN)
+        self._earlier_log = run_folder.stamp(out / run_folder.METRICS)
         self._requests = resizing.Requests(out, self._itself)
         self._nodes: list[_Node] = []
         self._port = socket.socket()
         self._round = self._furthest_step = self._futile_rounds = 0
         self._status: int | None = None  # once the run is over
-        self._has_failed = False  # in this round
+        self._stop = self._saving_rounds = 0  # the signal that ends the run, and the rounds since
+        self._has_failed = self._has_signal = False  # in this round
         self._waited: float | None = 0.0  # for the next round, or None while this one goes well
 
     def run(self, ranks: int, signals: list[int]) -> int:
         try:
             self._resize(ranks)
-            while self._status is None and not signals:
+            while self._status is None:
+                self._stop = signals[0] if signals else 0
                 self._advance()
                 self._listen()
-            for each in self._nodes if signals else ():
-                each.agent.send(signals[0])
-            self._wait_for_workers(until_deadline=not signals)
-            return 128 + signals[0] if signals and self._status is None else self._status or 0
+            self._wait_for_workers()
+            return self._status
         finally:
             self._port.close()
             for each in list(self._nodes):
@@ -125,7 +150,11 @@ class _Launcher:
                 self._status = value
 
     def _advance(self) -> None:
-        if not self._nodes:
+        if self._stop:
+            self._pass_on_the_signal()
+        if self._stop and all(each.is_waiting for each in self._nodes):
+            self._save_or_end()
+        elif not self._nodes:
             self._fail("no node is left")
         elif all(each.is_waiting for each in self._nodes):
             self._resize(self._requests.take_ranks() or len(self._nodes))
@@ -136,8 +165,32 @@ class _Launcher:
             if self._waited > self._deadline:  # by now every survivor has named whoever is missing
                 self._kill_late()
 
+    def _pass_on_the_signal(self) -> None:
+        """To the first rank alone, which stops the others."""
+        self._kill_frozen()
+        for each in self._nodes:
+            if each.rank == 0 and each.worker and not self._has_signal:
+                each.worker.send(self._stop)
+                self._has_signal = True
+
+    def _save_or_end(self) -> None:
+        """If a failure came with the signal, the newest steps are only in the replicas."""
+        step, saved = self._steps_taken(), sharded.saved_steps(self._out / run_folder.STATE)
+        if step > saved and self._nodes and self._saving_rounds < _MOST_SAVING_ROUNDS:
+            self._saving_rounds += 1
+            self._begin_round()
+            return
+        if step > saved:
+            last_note(f"stopped without saving; --resume takes the steps after step {saved} again")
+        self._status = self._status or 128 + self._stop
+
+    def _steps_taken(self) -> int:
+        """An earlier command's log does not count. Each round writes the file anew."""
+        is_earlier = run_folder.stamp(self._out / run_folder.METRICS) == self._earlier_log
+        return 0 if is_earlier else run_folder.logged_steps(self._out)
+
     def _begin_round(self) -> None:
-        step, size = run_folder.logged_steps(self._out), len(self._nodes)
+        step, size = self._steps_taken(), len(self._nodes)
         self._futile_rounds = 0 if step > self._furthest_step else self._futile_rounds + self._has_failed
         self._furthest_step = max(step, self._furthest_step)
         if self._futile_rounds >= _MOST_FUTILE_ROUNDS:
@@ -146,7 +199,7 @@ class _Launcher:
         if self._round:
             last_note(f"going on with {size} rank{'s' * (size > 1)}")
         self._round += 1
-        self._has_failed, self._waited = False, None
+        self._has_failed, self._has_signal, self._waited = False, bool(self._stop), None
         port = self._reserve_port()
         for rank, each in enumerate(self._nodes):
             each.rank, each.is_waiting = rank, False
@@ -158,6 +211,7 @@ class _Launcher:
                 out=str(self._out),
                 is_restart=run_folder.stamp(self._out / run_folder.PLAN) != self._earlier_plan,
                 becomes_latest=self._is_default,
+                stop=self._stop,
                 launcher=self._itself,
             )
             with contextlib.suppress(OSError):  # the others will miss it
@@ -203,12 +257,10 @@ class _Launcher:
                 (each.worker if each.worker and each.worker.is_alive else each.agent).send(signal.SIGKILL)
         self._waited = 0.0
 
-    def _wait_for_workers(self, *, until_deadline: bool) -> None:
-        """They may have a checkpoint to finish, or an error to print. An agent that was signalled has its own limit."""
+    def _wait_for_workers(self) -> None:
+        """One may have an error to print."""
         end = time.monotonic() + self._deadline
-        while not until_deadline or time.monotonic() < end:
-            if not any(each.worker and each.worker.is_alive for each in self._nodes):
-                return
+        while time.monotonic() < end and any(each.worker and each.worker.is_alive for each in self._nodes):
             self._kill_frozen()
             self._listen()
 

@@ -102,11 +102,15 @@ class _Agent(LocalElasticAgent):
 def _forked_worker(*arguments: str) -> NoReturn:
     """It has PyTorch already, which is most of what a restart would cost."""
     _reset_signals()
+    if signal.getsignal(signal.SIGINT) == signal.SIG_DFL:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     logging.disable(logging.NOTSET)
     status = 1
     try:
         status = launch.work(arguments)
-        sys.stdout.flush()
+        print(end="", flush=True)
+    except KeyboardInterrupt:
+        status = 128 + signal.SIGINT
     except Exception:
         traceback.print_exc()
     finally:

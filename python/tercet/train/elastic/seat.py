@@ -20,6 +20,7 @@ class Order:
     out: str
     is_restart: bool  # of a run that an earlier round began
     becomes_latest: bool
+    stop: int  # a signal that the run has had, so that this round is only to save it; or 0
     launcher: tuple[int, int]  # a Process
 
     def export(self) -> None:
