@@ -14,6 +14,7 @@ from torch import Tensor
 _FORMAT = "tercet-routing"
 _VERSION = 1
 _MOST_EXPERTS = 4096
+_MOST_RANKS = 4096
 _KEY = re.compile(r"(\d{1,9})/(\d{1,9})/(\d{1,9})", re.ASCII)
 
 
@@ -51,6 +52,14 @@ class TraceWriter:
         partial.replace(self._path)
 
 
+def is_trace(path: Path) -> bool:
+    try:
+        with safe_open(path, "pt") as file:
+            return bool((file.metadata() or {}).get("format") == _FORMAT)
+    except (SafetensorError, OSError):
+        return False
+
+
 def read_trace(path: Path) -> Trace:
     try:
         with path.open("rb"), safe_open(path, "pt") as file:  # Python's own errors name the file and the cause
@@ -84,9 +93,12 @@ def _trace_of(experts: int, tensors: dict[str, Tensor]) -> Trace:
         if len(bad := ids[(ids < -1) | (ids >= experts)]):
             raise ValueError(f"{key} names expert {int(bad[0])}; ids are from 0 to {experts - 1}, or -1 for none")
         step, layer, rank = map(int, match.groups())
+        if rank >= _MOST_RANKS:
+            raise ValueError(f"{key} names rank {rank}; a trace has at most {_MOST_RANKS} ranks")
         calls.setdefault((step, layer), {})[rank] = ids.int()
     widths = sorted({ids.shape[1] for ids in tensors.values()})
     if len(widths) != 1:
         raise ValueError(f"its tensors disagree on top_k: {widths}" if widths else "it holds no routing")
-    ordered = [Routing(*call, [ids for _, ids in sorted(ranks.items())]) for call, ranks in sorted(calls.items())]
+    ranks, none = range(max(map(max, calls.values())) + 1), torch.empty(0, widths[0], dtype=torch.int32)
+    ordered = [Routing(*call, [ids.get(rank, none) for rank in ranks]) for call, ids in sorted(calls.items())]
     return Trace(experts, widths[0], ordered)

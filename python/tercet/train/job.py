@@ -18,7 +18,7 @@ from tercet.train.pieces import LiveState, own_piece
 from tercet.train.placement import check_fits, parameters_on_a_rank, uses_bfloat16
 from tercet.train.ranks import NothingLeftToDo, Ranks
 from tercet.train.report import Report, read_summary
-from tercet.train.routing_record import RoutingRecord, check_recordable
+from tercet.train.routing_record import RoutingRecord, check_recordable, check_writable
 from tercet.train.run_folder import STATE
 from tercet.train.saving import Saver
 from tercet.train.settings import usual_learning_rate
@@ -62,10 +62,12 @@ def run(
         def check(config: Config) -> None:
             check_fits(parameters_on_a_rank(config, ranks), device)
             if routing:
-                check_recordable(routing, config)
+                check_recordable(config)
 
         def begin() -> plan.Start | Path:
             uses_bfloat16(device, stage.settings.precision)
+            if routing:
+                check_writable(routing)
             return plan.begin(stage, out, resume, held, check)
 
         start = ranks.from_first(begin)
@@ -158,7 +160,7 @@ class _Job:
     def _new_record(self) -> RoutingRecord | None:
         if not self._routing:
             return None
-        check_recordable(self._routing, self._config)
+        check_recordable(self._config)
         steps = range(self._progress.steps + 1, self._settings.steps + 1)
         tokens_per_step = self._settings.batch_size * self._data.examples.longest
         return RoutingRecord(self._routing, self._config, steps, tokens_per_step, self._ranks)

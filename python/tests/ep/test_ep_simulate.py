@@ -7,7 +7,7 @@ from ep_ranks import GLOO, NODES, SHARED, run_ranks
 from safetensors.torch import save_file
 
 from tercet import cli, ep
-from tercet.ep._trace import TraceWriter
+from tercet.ep._trace import TraceWriter, read_trace
 from tercet.ep._traffic import Cargo
 from tercet.simulate import command, routing
 from tercet.simulate.cluster import Cluster, read_cluster
@@ -133,6 +133,7 @@ def test_a_bad_cluster_is_named(simulate, cluster, message):
     [
         ({"1/0/0": [[4]]}, {}, "1/0/0 names expert 4"),
         ({"1/0": [[0]]}, {}, "STEP/LAYER/RANK"),
+        ({"1/0/4096": [[0]]}, {}, "at most 4096 ranks"),
         ({"1/0/0": [[0.5]]}, {}, "must be integers"),
         ({"1/0/0": [[0]], "1/0/1": [[0, 1]]}, {}, "disagree on top_k"),
         ({"1/0/0": [[0] * 33]}, {}, "from 1 to 32"),
@@ -145,3 +146,9 @@ def test_a_bad_trace_is_named(simulate, tmp_path, tensors, about, message):
     about = {"format": "tercet-routing", "version": "1", "experts": "4"} | about
     save_file({name: torch.tensor(ids) for name, ids in tensors.items()}, tmp_path / "trace", about)
     assert message in simulate("--trace", tmp_path / "trace")
+
+
+def test_a_rank_that_a_call_leaves_out_has_no_tokens(tmp_path):
+    tensors = {name: torch.zeros(5, 1).int() for name in ("1/0/0", "1/0/2", "2/0/1")}
+    save_file(tensors, tmp_path / "trace", {"format": "tercet-routing", "version": "1", "experts": "4"})
+    assert [list(map(len, call.ids)) for call in read_trace(tmp_path / "trace").calls] == [[5, 0, 5], [0, 5, 0]]
