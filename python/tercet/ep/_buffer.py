@@ -4,7 +4,7 @@ import functools
 import sys
 import warnings
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, ParamSpec
 
 import torch
 import torch.distributed as dist
@@ -24,6 +24,19 @@ from tercet.ep._window import alias
 PROJECTIONS = ("gate", "up", "down")
 _BACKGROUND_MULTIPROCESSORS = 32
 _B_POSITION = 7
+_Arguments = ParamSpec("_Arguments")
+
+
+def _pointing_to_b(method: Callable[_Arguments, Event | None]) -> Callable[_Arguments, Event | None]:
+    """MoonEP's older interface has B as an option, so a call can be the first sign of it."""
+
+    @functools.wraps(method)
+    def checked(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> Event | None:
+        if older := [name for name in keywords if name.startswith("full_")]:
+            raise TypeError(f"{older[0]} is of MoonEP's older interface: pass B, or B=None, to Buffer to select it")
+        return method(*arguments, **keywords)
+
+    return checked
 
 
 class Buffer:
@@ -208,6 +221,7 @@ class Buffer:
         work = functools.partial(channel.combine, plan, (rows, weights), (hidden, weights_out))
         return hidden, weights_out, self._run(work, async_finish, plan, (rows, weights, hidden, weights_out))
 
+    @_pointing_to_b
     def prefetch_weight(
         self,
         plan: MoonEPCommPlan | None = None,
@@ -232,6 +246,7 @@ class Buffer:
         names += [(f"local_{x}_scale", f"{x}_scale_prefetch_buffer") for x in PROJECTIONS]
         return self._move_parts(Channel.lend_experts, plan, async_finish, names, given, None)
 
+    @_pointing_to_b
     def reduce_grad(
         self,
         plan: MoonEPCommPlan | None = None,

@@ -73,6 +73,13 @@ class Channel:
             self.order.run(self.transport.leave)
             self.order.finish()
 
+    def announce(self, *change: object) -> None:
+        """Comes before a set-up in mid-run. A rank that does not make it waits in dispatch, and so hears of it here."""
+        self._raise_failure()
+        step = Step(Call.dispatch.tag(*change), _plan.blank_plan(self.window, 0), is_planning=True)
+        with self._in_step():
+            self.order.run(lambda: self.transport.meet(step))
+
     def make_plan(self, step: Step, ids: Tensor, planner: Planner | None = None) -> None:
         _plan.count_pairs(self.window, step.plan, ids)
         self.transport.meet(step)

@@ -27,7 +27,13 @@ def tensor(
         raise ValueError(f"{name} must be on {device}, not {x.device}")
     if x.ndim != len(shape) or any(not isinstance(n, str) and n != m for n, m in zip(shape, x.shape, strict=True)):
         raise ValueError(f"{name} must be [{', '.join(map(str, shape))}], not {list(x.shape)}")
+    has_memory(name, x)
     return x
+
+
+def has_memory(name: str, x: Tensor) -> None:
+    if not x.untyped_storage().nbytes() and x.numel():
+        raise ValueError(f"{name}'s memory has been freed, as FSDP frees a parameter that it has not gathered")
 
 
 def readable(x: Tensor) -> Tensor:

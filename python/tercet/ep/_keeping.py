@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from tercet.ep._engine import Engine
 from tercet.ep._kept import KeptCopies
+
+_SAMPLES = 64  # of each matrix
 
 
 class Keeping:
@@ -13,24 +16,24 @@ class Keeping:
 
     def __init__(self) -> None:
         self.slots = 0  # outside a stretch
-        self._versions: list[int] | None = None
+        self._marks: list[Tensor] | None = None
         self._copies: dict[Engine, KeptCopies] = {}
         self._pools: dict[Engine, list[Tensor]] = {}
 
     def end(self) -> None:
         for copies in self._copies.values():
             copies.is_valid = False  # a backward pass may still have them
-        self.slots, self._versions, self._copies = 0, None, {}
+        self.slots, self._marks, self._copies = 0, None, {}
 
     def drop_pools(self) -> None:
         self._copies, self._pools = {}, {}
 
     def check_unchanged(self, weights: Sequence[Tensor]) -> None:
         if self.slots:
-            versions = [0 if x.is_inference() else x._version for x in weights]
-            if self._versions not in (None, versions):
+            marks = list(map(_mark, weights))
+            if self._marks is not None and not all(map(torch.equal, self._marks, marks)):
                 raise RuntimeError("the experts' weights changed inside keep_copies; leave it before you change them")
-            self._versions = versions
+            self._marks = marks
 
     def copies_for(self, engine: Engine) -> KeptCopies | None:
         """Collective."""
@@ -39,7 +42,17 @@ class Keeping:
         if engine not in self._copies:
             slots = min(self.slots, engine.channel.geometry.homed)
             if engine not in self._pools or self._pools[engine][0].shape[1] != slots:
+                engine.channel.announce("keep_copies")
                 engine.channel.group.agree("keep_copies", slots=slots)
                 self._pools[engine] = engine.make_pools(slots)
             self._copies[engine] = KeptCopies(engine.channel, self._pools[engine])
         return self._copies[engine]
+
+
+def _mark(weights: Tensor) -> Tensor:
+    """The version, and a sample of the bits: fused optimisers, FSDP and inference mode write without a new version."""
+    matrices = weights.detach().flatten(1)
+    sample = matrices[:, :: matrices.shape[1] // _SAMPLES | 1].contiguous().flatten().view(torch.uint8)
+    return torch.cat(
+        [sample, sample.new_full((1,), 0 if weights.is_inference() else weights._version, dtype=torch.int64)]
+    )

@@ -125,11 +125,7 @@ class MoE(nn.Module):
 
     @shares.setter
     def shares(self, given: Sequence[float] | None) -> None:
-        shares, tokens = whole_shares(given, self._group.size), self._shape.max_tokens
-        if capacity_for(tokens, shares) != capacity_for(tokens, self._shares):
-            self._engines = {}
-            self._keeping.drop_pools()
-        self._shares = shares
+        self._shares = whole_shares(given, self._group.size)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """As DTensors, or distributed checkpoints would take each rank's experts for replicas, and keep one rank's."""
@@ -173,7 +169,6 @@ class MoE(nn.Module):
         engine = self._engine_for(dtype, leading.numel())
         manner = Manner(self.activation, self._shares, self._keeping.copies_for(engine))
         with engine.lock, engine.channel.admitting():
-            self._keeping.check_unchanged((self.gate_up, self.down))
             _checks.tensor("x", x, (*leading, shape.hidden_size), None if casts else [dtype], device)
             _checks.token_count(
                 engine.channel.window, leading.numel(), "max_tokens", shape.max_tokens or leading.numel()
@@ -191,9 +186,12 @@ class MoE(nn.Module):
                 _checks.tensor("gate_up", self.gate_up, (count, 2 * inner, width), None, device).to(dtype),
                 _checks.tensor("down", self.down, (count, width, inner), None, device).to(dtype),
             )
+            self._keeping.check_unchanged((self.gate_up, self.down))
         keep = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         result: Tensor = _Experts.apply(engine, manner, keep, ids.reshape(-1, shape.top_k), *tensors)
-        return result.view(x.shape)
+        # FSDP loses its backward hook if an output that counts as a view is then changed in place.
+        output: Tensor = torch.ops.aten._unsafe_view(result, x.shape)
+        return output
 
     def _engine_for(self, dtype: torch.dtype, tokens: int) -> Engine:
         # Alone and with no limit, capacities double. The smaller engines stay, since a CUDA graph may use them.
@@ -205,6 +203,8 @@ class MoE(nn.Module):
             _native.require_cpu("keep_copies", self.gate_up.device)
         key = (self.gate_up.device, dtype, capacity)
         if key not in self._engines:
+            if self._group.size > 1 and any(other != capacity for *_, other in self._engines):
+                self._drop_engines(dtype)
             # If the peers have a channel already, that is where they wait to hear of a bad type.
             older = next(iter(self._engines.values()), None)
             settings = {"activation": self.activation, "dtype": dtype, "device": self.gate_up.device.type}
@@ -217,6 +217,13 @@ class MoE(nn.Module):
                 self._group.agree("MoE's first call in a new type", **settings)
             self._engines[key] = find_engine(self._group, dataclasses.replace(self._shape, max_tokens=capacity), row)
         return self._engines[key]
+
+    def _drop_engines(self, dtype: torch.dtype) -> None:
+        """Collective. New shares need a receive buffer of another size."""
+        in_use = max(self._engines.values(), key=lambda engine: engine.channel.row.dtype == dtype)
+        in_use.channel.announce(self._shares)
+        self._engines = {}
+        self._keeping.drop_pools()
 
 
 @contextlib.contextmanager
@@ -267,11 +274,12 @@ class _Experts(torch.autograd.Function):
         plan, (memory, *tensors) = ctx.plan, ctx.saved_tensors
         if memory is not None and memory[-1] != plan._stamp:
             plan = _plan.blank_plan(engine.channel.window, _plan.tokens_of(plan), memory)
-        rows, weights, projected, *experts = map(_checks.readable, tensors)
-        saved = Saved(plan, rows, weights, projected)
         with engine.lock, torch.autocast(gradient.device.type, enabled=False):
             with engine.channel.admitting():
-                gradient = _checks.readable(gradient)
+                for name, weight in zip(_SHARDED, tensors[-2:], strict=True):
+                    _checks.has_memory(name, weight)
+                gradient, rows, weights, projected, *experts = map(_checks.readable, (gradient, *tensors))
+            saved = Saved(plan, rows, weights, projected)
             result = engine.channel.order.run(
                 lambda: engine.backward(
                     saved, gradient, Experts(*experts), ctx.manner, of_experts=any(ctx.needs_input_grad[-2:])

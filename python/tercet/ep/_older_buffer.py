@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tercet.ep import _checks, _native
+from tercet.ep import _checks, _native, _sharing
 from tercet.ep._buffer import PROJECTIONS, Buffer
 from tercet.ep._channel import Channel
 from tercet.ep._geometry import whole_number
@@ -64,7 +64,14 @@ class OlderBuffer(Buffer):
         channel = self._live()
         plan = self._checked(plan)
         names = [f"full_{x}_{kind}" for kind in ("weight", "scale") for x in PROJECTIONS]
-        tensors = [self._full(name, given[name]) for name in [n for n in names if given[n] is not None] or names[:1]]
+        used = [name for name in names if given[name] is not None] or names[:1]
+        tensors = [self._full(name, given[name]) for name in used]
+        for name, full in zip(used, tensors, strict=True):
+            if _sharing.is_partial(full):
+                raise ValueError(
+                    f"{name} is from create_nvl_dist_tensor, which could not map every rank's experts; pass a tensor "
+                    "that holds them all, or use the interface without B"
+                )
 
         def work() -> None:
             experts = plan.experts_to_copy[channel.window.rank].tolist()

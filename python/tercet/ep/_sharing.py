@@ -20,6 +20,7 @@ from tercet.ep._group import Group
 # The members of the group, and the bytes of a chunk.
 _SHARED: "weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[tuple[int, ...], int]]" = weakref.WeakKeyDictionary()
 _ROTATED: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
+_PARTIAL: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()  # some ranks' chunks are not real
 
 
 class CannotShareError(CommunicationError):
@@ -73,6 +74,8 @@ def share(
                 memory[group.rank - start].zero_()
                 torch.cuda.current_stream().synchronize()
     _SHARED[memory.untyped_storage()] = group.members, chunk_bytes
+    if node_starts:
+        _PARTIAL.add(memory.untyped_storage())
     if local_first:
         _ROTATED.add(memory.untyped_storage())
     return memory
@@ -86,6 +89,7 @@ def stand_in(group: Group, chunk_bytes: int, device: torch.device, *, local_firs
         descriptors[own] = _allocate(stack, chunk_bytes, device)
         memory = _map(chunk_bytes, descriptors, device)
         memory[own].zero_()
+        _PARTIAL.add(memory.untyped_storage())
         if local_first:
             _ROTATED.add(memory.untyped_storage())
         return memory
@@ -93,6 +97,10 @@ def stand_in(group: Group, chunk_bytes: int, device: torch.device, *, local_firs
 
 def is_local_first(pool: Tensor) -> bool:
     return pool.untyped_storage() in _ROTATED
+
+
+def is_partial(x: Tensor) -> bool:
+    return x.untyped_storage() in _PARTIAL
 
 
 def is_shared(pool: Tensor, group: Group) -> bool:

@@ -14,7 +14,7 @@ from tercet.ep._group import Group
 
 __all__ = ["create_nvl_dist_tensor", "get_vmm_granularity", "local_first_chunk_index", "pad_dim0_for_alignment"]
 
-_ENOUGH = "which is all that prefetch_weight and reduce_grad need"
+_ENOUGH = "which is all that a prefetch buffer or a reduce buffer needs"
 
 
 def get_vmm_granularity(*, device: torch.device | str | None = None) -> int:

@@ -1,6 +1,7 @@
 """A token dispatcher for torchtitan that balances the ranks. See docs/ep-trainers.md."""
 
 import dataclasses
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -83,6 +84,9 @@ class TokenDispatcher(BaseEPTokenDispatcher):  # type: ignore[misc]
         """What the owner does with its own rows."""
         (owner,), (engine, plan, rows, _) = self._owners, metadata
         homed = engine.channel.geometry.homed
+        if any(linear._forward_hooks or linear._forward_pre_hooks for linear in (owner.w13, owner.w2)):
+            message = "tercet.ep.torchtitan computes copied experts without the hooks that w13 or w2 has"
+            warnings.warn(message, stacklevel=1)
         experts = [linear.weight.flatten(1, -2).to(rows.dtype) for linear in (owner.w13, owner.w2)]
         with engine.lock, engine.channel.admitting():
             for name, own, pool in zip(("w13.weight", "w2.weight"), experts, engine.pools, strict=True):

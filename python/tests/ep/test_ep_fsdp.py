@@ -1,5 +1,6 @@
 """Four ranks as two groups that each share out the experts, under FSDP2, as large trainers lay them out."""
 
+import pytest
 import torch
 import torch.distributed as dist
 from ep_ranks import SHARED, run_ranks
@@ -25,7 +26,7 @@ class Block(nn.Module):
 
     def _forward(self, x):
         weights, ids = self.router(x).softmax(-1).topk(2)
-        return x + self.experts(self.mix(x), ids, weights)
+        return self.experts(self.mix(x), ids, weights).add_(x)  # in place, which FSDP forbids on a view
 
 
 def make_model(**placement):
@@ -70,3 +71,13 @@ def compare(rank, backend):
 
 def test_a_subgroup_trains_under_fsdp2_with_checkpointing_and_two_micro_batches_in_flight():
     assert all(run_ranks(RANKS, SHARED, compare))
+
+
+def test_a_weight_whose_memory_was_freed_is_refused():
+    layer, x = ep.MoE(WIDTH, 24, 8, 2), torch.ones(2, WIDTH)
+    output = layer(x)
+    assert output._base is None
+    layer.down.untyped_storage().resize_(0)
+    for call in (output.sum().backward, lambda: layer(x)):
+        with pytest.raises(ValueError, match="down's memory has been freed"):
+            call()

@@ -9,6 +9,7 @@ from ep_cases import CASES, make_pool
 from ep_ranks import GLOO, NODES, SHARED, fill_new_tensors_with_nan, on, run_ranks
 
 from tercet import ep
+from tercet.ep.buffer import create_nvl_dist_tensor, get_vmm_granularity
 
 
 def check_layout(case, rank, slots, plan, ends):
@@ -76,6 +77,19 @@ def test_rows_slots_and_gradients_are_where_moonep_has_them(backend):
     run_ranks(4 if backend == SHARED else 3, backend, run_table)
 
 
+def prefetch_from_a_mapped_tensor(rank, backend):
+    buffer = ep.Buffer(8, 8, 1, 8, 4, B=4, device="cpu")
+    full = create_nvl_dist_tensor([3, get_vmm_granularity(device="cpu")], torch.uint8, rank, 4, device="cpu")
+    full.chunk(4)[rank].fill_(5)
+    plan = buffer.dispatch(torch.ones(8, 8).bfloat16(), None, torch.zeros(8, 1).int())[3]
+    with pytest.raises(ValueError, match=r"full_up_weight .* could not map every rank's experts"):
+        buffer.prefetch_weight(plan, full_up_weight=full)
+
+
+def test_experts_that_another_node_holds_are_not_taken_for_zeros():
+    run_ranks(4, NODES, prefetch_from_a_mapped_tensor)
+
+
 def tell_the_interfaces_apart(rank, backend):
     world, sizes = dist.group.WORLD, (2, 8, 1, 6, 1, None, 1)
 
@@ -103,5 +117,7 @@ def test_bad_arguments_are_named():
         ep.Buffer(2, 8, 1, 6, 1, B=0, device="cpu")
     with pytest.raises(ValueError, match=r"full_up_weight must be \[8, 3\], not \[6, 3\]"):
         older.prefetch_weight(plan, full_up_weight=torch.ones(6, 3))
+    with pytest.raises(TypeError, match=r"full_up_weight .* B=None"):
+        newer.prefetch_weight(other_plan, full_up_weight=torch.ones(8, 3))
     with pytest.raises(ValueError, match="a Buffer with other sizes"):
         older.prefetch_weight(other_plan, full_up_weight=torch.ones(8, 3))

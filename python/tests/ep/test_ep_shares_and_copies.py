@@ -1,5 +1,6 @@
 """Layers whose plans depend on more than the counts."""
 
+import contextlib
 import copy
 
 import pytest
@@ -87,6 +88,24 @@ def test_shares_that_differ_or_cannot_be_met_are_reported():
     run_ranks(4, SHARED, disagree_on_shares)
 
 
+def change_one_rank(rank, backend):
+    layer = make_layer(**backend.options)
+    start_pass(rank, layer, 0)
+    layer.shares = None if rank else [3, 1, 1, 1]
+    with pytest.raises(ep.CommunicationError, match="the same shares"):
+        start_pass(rank, layer, 0)
+    layer.shares = None
+    block = contextlib.nullcontext() if rank else ep.keep_copies(layer)
+    with block, pytest.raises(ep.CommunicationError, match="enter keep_copies together"):
+        start_pass(rank, layer, 0)
+    start_pass(rank, layer, 0)[0]()
+
+
+@on(SHARED, NODES)
+def test_a_change_on_one_rank_that_needs_new_memory_is_named_and_can_be_undone(backend):
+    run_ranks(4, backend, change_one_rank)
+
+
 def keep(rank, backend):
     fill_new_tensors_with_nan()
     layer = make_layer(**backend.options)
@@ -124,6 +143,31 @@ def test_kept_copies_are_not_sent_again_and_change_no_result(backend):
 def test_a_bad_argument_of_keep_copies_is_named(model, slots, message):
     with pytest.raises((TypeError, ValueError), match=message), ep.keep_copies(model, slots):
         pass
+
+
+def step_fused(layer):
+    layer(*batches(0)[0]).sum().backward()
+    torch.optim.SGD(layer.parameters(), 0.1, fused=True).step()
+
+
+@pytest.mark.parametrize(
+    ("mode", "change"),
+    [
+        (torch.enable_grad, step_fused),
+        (torch.no_grad, lambda layer: layer.down.data[-1].neg_()),
+        (torch.no_grad, lambda layer: layer.down[3, 0, 1].add_(1)),
+        (torch.no_grad, lambda layer: setattr(layer, "down", torch.nn.Parameter(-layer.down))),
+        (torch.inference_mode, lambda layer: layer.load_state_dict({k: -v for k, v in layer.state_dict().items()})),
+    ],
+)
+def test_keep_copies_sees_each_way_of_changing_the_weights(mode, change):
+    with mode():
+        layer = make_layer()
+        with ep.keep_copies(layer):
+            layer(*batches(0)[0])
+            change(layer)
+            with pytest.raises(RuntimeError, match="weights changed"):
+                layer(*batches(0)[0])
 
 
 def test_keep_copies_does_not_nest():

@@ -58,8 +58,6 @@ def compare(rank, backend):
     torch.manual_seed(0)
     whole = [(torch.randn(CASE.experts, *s) / 6).bfloat16() for s in ((2 * INNER, CASE.width), (CASE.width, INNER))]
     theirs, ours = (build(dispatcher, rank, whole) for dispatcher in (None, TokenDispatcher))
-    rows_computed = []
-    ours.w2.register_forward_hook(lambda _, inputs, __: rows_computed.append(len(inputs[0])))
 
     for experts in (CASE.experts, 2):  # the second leaves rank 1 nothing but copies
         everyone = [(x, ids.long() % experts, weights) for x, ids, weights in map(CASE.inputs, range(2))]
@@ -78,6 +76,10 @@ def compare(rank, backend):
             assert relative_error(got, usual.double()) < 1e-2
             assert relative_error(got, exact.flatten()) <= 1.25 * relative_error(usual, exact.flatten())
 
+    rows_computed = []
+    ours.w2.register_forward_hook(lambda _, inputs, __: rows_computed.append(len(inputs[0])))
+    with pytest.warns(UserWarning, match="without the hooks"):
+        ours(x, weights, ids, None)
     with pytest.raises(ValueError, match="num_max_tokens_per_rank is 64"):
         ours(x.repeat(2, 1), weights.repeat(2, 1), ids.repeat(2, 1), None)
     quantised = build(TokenDispatcher, rank, whole)
