@@ -74,8 +74,9 @@ struct ClusterProblem {
 
 ClusterProblem draw_cluster(std::mt19937& random, bool has_equal_shares) {
   const auto ranks = static_cast<int>(1 + random() % 16);
-  ClusterProblem problem{
-      .geometry = make_geometry(ranks, static_cast<int>(1 + random() % 80), 0, 1, 1, random() % 3 == 0 ? 0.05 : 0.0)};
+  const auto experts = static_cast<int>(1 + random() % 80);
+  ClusterProblem problem;
+  problem.geometry = make_geometry(ranks, experts, 0, 1, 1, random() % 3 == 0 ? 0.05 : 0.0);
   for (int rank = 0; rank < ranks; ++rank) {
     if (rank == 0 || random() % 4 == 0) problem.node_starts.push_back(rank);
     problem.shares.push_back(has_equal_shares ? 1 : kMaxShare >> random() % 2);
@@ -124,7 +125,8 @@ TEST(ClusterPlan, TakesTheLargestTotal) {
   ClusterProblem problem{.geometry = make_geometry(kMaxRanks, kMaxExperts, 0, 1, 1, 0.0),
                          .counts = std::vector(std::size_t{kMaxRanks} * kMaxExperts, 1),
                          .node_starts = {0, 8, kMaxRanks},
-                         .shares = std::vector(kMaxRanks, kMaxShare)};
+                         .shares = std::vector(kMaxRanks, kMaxShare),
+                         .held = {}};
   problem.counts.back() = INT_MAX - static_cast<int>(problem.counts.size() - 1);
   for (const int tolerance : {0, 20'000, 256'000'000}) {
     problem.geometry.tolerance = tolerance;
