@@ -16,7 +16,7 @@ class Keeping:
 
     def __init__(self) -> None:
         self.slots = 0  # outside a stretch
-        self._marks: list[Tensor] | None = None
+        self._marks: list[tuple[int, bytes]] | None = None
         self._copies: dict[Engine, KeptCopies] = {}
         self._pools: dict[Engine, list[Tensor]] = {}
 
@@ -31,7 +31,7 @@ class Keeping:
     def check_unchanged(self, weights: Sequence[Tensor]) -> None:
         if self.slots:
             marks = list(map(_mark, weights))
-            if self._marks is not None and not all(map(torch.equal, self._marks, marks)):
+            if self._marks not in (None, marks):
                 raise RuntimeError("the experts' weights changed inside keep_copies; leave it before you change them")
             self._marks = marks
 
@@ -49,10 +49,11 @@ class Keeping:
         return self._copies[engine]
 
 
-def _mark(weights: Tensor) -> Tensor:
+def _mark(weights: Tensor) -> tuple[int, bytes]:
     """The version, and a sample of the bits: fused optimisers, FSDP and inference mode write without a new version."""
+    version = 0 if weights.is_inference() else weights._version
+    if not weights.is_cpu:  # no copies are kept there, and the host must not wait
+        return version, b""
     matrices = weights.detach().flatten(1)
-    sample = matrices[:, :: matrices.shape[1] // _SAMPLES | 1].contiguous().flatten().view(torch.uint8)
-    return torch.cat(
-        [sample, sample.new_full((1,), 0 if weights.is_inference() else weights._version, dtype=torch.int64)]
-    )
+    sample = matrices[:, :: matrices.shape[1] // _SAMPLES | 1].contiguous()
+    return version, sample.flatten().view(torch.uint8).numpy().tobytes()

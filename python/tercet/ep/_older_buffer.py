@@ -64,14 +64,7 @@ class OlderBuffer(Buffer):
         channel = self._live()
         plan = self._checked(plan)
         names = [f"full_{x}_{kind}" for kind in ("weight", "scale") for x in PROJECTIONS]
-        used = [name for name in names if given[name] is not None] or names[:1]
-        tensors = [self._full(name, given[name]) for name in used]
-        for name, full in zip(used, tensors, strict=True):
-            if _sharing.is_partial(full):
-                raise ValueError(
-                    f"{name} is from create_nvl_dist_tensor, which could not map every rank's experts; pass a tensor "
-                    "that holds them all, or use the interface without B"
-                )
+        tensors = [self._full(name, given[name]) for name in [n for n in names if given[n] is not None] or names[:1]]
 
         def work() -> None:
             experts = plan.experts_to_copy[channel.window.rank].tolist()
@@ -117,4 +110,10 @@ class OlderBuffer(Buffer):
     def _full(self, name: str, given: object) -> Tensor:
         trailing = given.shape[1:] if isinstance(given, torch.Tensor) else ()
         shape = (self._geometry.experts + self._slots, *trailing)
-        return _checks.tensor(name, given, shape, None, self._live().row.device).detach()
+        full = _checks.tensor(name, given, shape, None, self._live().row.device)
+        if _sharing.is_partial(full):
+            raise ValueError(
+                f"{name} is from create_nvl_dist_tensor, which could not map every rank's experts; pass a tensor "
+                "that holds them all, or use the interface without B"
+            )
+        return full.detach()

@@ -84,6 +84,8 @@ def prefetch_from_a_mapped_tensor(rank, backend):
     plan = buffer.dispatch(torch.ones(8, 8).bfloat16(), None, torch.zeros(8, 1).int())[3]
     with pytest.raises(ValueError, match=r"full_up_weight .* could not map every rank's experts"):
         buffer.prefetch_weight(plan, full_up_weight=full)
+    with pytest.raises(ValueError, match=r"full_up_grad .* could not map every rank's experts"):
+        buffer.reduce_grad(plan, full_up_grad=full.view(torch.float32))
 
 
 def test_experts_that_another_node_holds_are_not_taken_for_zeros():
