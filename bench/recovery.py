@@ -1,6 +1,6 @@
 """Times an elastic run's recovery from each kind of loss, beside a restart from the checkpoint, and its replicas.
 
-    python bench/recovery.py [--repeats N] [FLAGS OF tercet train]
+    python bench/recovery.py [--repeats N] [--device cuda] [FLAGS OF tercet train]
 
 A recovery lasts from the kill until the restarted ranks have finished their first step."""
 
@@ -30,7 +30,7 @@ COST_STEPS = 100
 class Run:
     def __init__(self, out: Path, *flags: str) -> None:
         self.out = out
-        self._command = [sys.executable, "-m", "tercet", "train", "--device", "cpu", "--resume", "--out", str(out)]
+        self._command = [sys.executable, "-m", "tercet", "train", "--elastic", "--resume", "--out", str(out)]
         self._command += ["--ranks", str(RANKS), *flags]
         self.start()
 
@@ -93,8 +93,10 @@ def recoveries(folder: Path, flags: Sequence[str], repeats: int) -> dict[str, li
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     arguments, flags = parser.parse_known_args()
-    print(f"{RANKS} ranks on {machine.device_name(torch.device('cpu'))}")
+    flags += ["--device", arguments.device]
+    print(f"{RANKS} ranks on {machine.device_name(torch.device(arguments.device))}")
     with tempfile.TemporaryDirectory() as name:
         for label, times in recoveries(Path(name), flags, arguments.repeats).items():
             print(f"{label:<38}{statistics.median(times):6.2f} s (from {min(times):.2f} to {max(times):.2f})")

@@ -78,17 +78,17 @@ def _earlier_run(command: str, given: Path | None, resume: bool) -> tuple[Path |
 def _launch(ranks: int, arguments: argparse.Namespace, out: Path | None) -> int:
     if str(arguments.data).startswith(("/dev/fd/", "/proc/self/fd/")):
         raise ValueError("the ranks cannot open this shell's pipe; give --data a file, or a pipe made by mkfifo")
-    device, _ = machine.choose_device(arguments.device)  # so that its error shows once
-    if arguments.elastic is False or (arguments.elastic is None and device.type != "cpu"):
-        _refuse_elastic_flags(arguments)
-        return launch.start_ranks(ranks, arguments.argv)
+    if not arguments.elastic:  # or the launcher looks at the device, in a way that leaves it able to fork
+        device, _ = machine.choose_device(arguments.device)  # so that its error shows once
+        if arguments.elastic is False or device.type != "cpu":
+            _refuse_elastic_flags(arguments)
+            return launch.start_ranks(ranks, arguments.argv)
     from tercet.train.elastic import launcher
 
-    _require_cpu(device)
     if not launcher.can_run_here(is_fresh=arguments.is_fresh):
         return launcher.run_apart(arguments.argv)
     return launcher.start(
-        ranks, arguments.argv, out, resume=arguments.resume, deadline=arguments.deadline or DEADLINE_S
+        ranks, arguments.argv, out, arguments.device, resume=arguments.resume, deadline=arguments.deadline or DEADLINE_S
     )
 
 
@@ -103,19 +103,18 @@ def _work_elastically(
     every = REPLICATE_EVERY if arguments.replicate_every is None else arguments.replicate_every
     seat = take_seat(order, every)
     device = place(arguments.device)
-    _require_cpu(device)
     if order and order.threads:
         torch.set_num_threads(order.threads)
 
-    def work(ranks: Ranks) -> int:
+    def work(ranks: Ranks, own_device: torch.device) -> int:
         if stage.settings.micro_batch_size == 1 and stage.settings.batch_size % ranks.size:
             stage.settings = dataclasses.replace(stage.settings, micro_batch_size=2)
             if ranks.is_first:
                 note(f"--micro-batch-size is 2 for now, since {ranks.size} ranks do not divide the batch")
         ranks.from_first(lambda: passes_per_step(stage.settings, ranks.size))
-        return _work(stage, arguments, out, resume, device, ranks, seat)
+        return _work(stage, arguments, out, resume, own_device, ranks, seat)
 
-    return worker.run(arguments.expert_ranks, arguments.deadline or DEADLINE_S, work)
+    return worker.run(work, device, seat.preferred_gpu, arguments.expert_ranks, arguments.deadline or DEADLINE_S)
 
 
 def _work(
@@ -138,11 +137,6 @@ def _work(
             raise
         raise OSError(f"out of memory; try --micro-batch-size, --recompute or a shorter --context: {error}") from error
     return 0
-
-
-def _require_cpu(device: torch.device) -> None:
-    if device.type != "cpu":
-        raise ValueError("--elastic does not run on GPUs yet; leave it out, or give --device cpu")
 
 
 def _refuse_elastic_flags(arguments: argparse.Namespace) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import signal
 from pathlib import Path
 from typing import Any
@@ -154,7 +155,7 @@ class _Job:
         rate = self._settings.learning_rate or usual_learning_rate(config) * self._stage.learning_rate_share
         settings = dataclasses.replace(self._settings, learning_rate=rate)
         if self._recovery:
-            self._recovery.check_room(config)
+            self._recovery.check_room(config, self._device)
         return Trainer(config, self._data.examples, end_of_text, settings, self._device, self._ranks, self._shares)
 
     def _new_record(self) -> RoutingRecord | None:
@@ -188,10 +189,10 @@ class _Job:
 
     def _call_the_roll(self) -> None:
         seat = self._seat
-        members = self._ranks.to_first(resizing.Member.itself(seat.agent if seat else None))
+        members = self._ranks.to_first(resizing.Member.itself(seat.agent if seat else None, str(self._device)))
         if self._ranks.is_first:
             sizes = (self._settings.batch_size, self._config.experts)
-            resizing.Roster(members, seat.launcher if seat else None, self._device.type, *sizes).write(self._directory)
+            resizing.Roster(members, seat.launcher if seat else None, *sizes).write(self._directory)
 
     def _train(self, signals: list[int]) -> int:
         """Saves now and then and at the end. All ranks stop after the step in which one has a signal, and return it.
@@ -243,7 +244,7 @@ class _Job:
         """Moves the weights and moments into a trainer with more experts, or with other shares."""
         before = self._config
         config = self._ranks.from_first(lambda: self._grown(wishes.experts))
-        if (config, wishes.shares) == (before, self._shares) or self._device.type != "cpu":
+        if (config, wishes.shares) == (before, self._shares):
             return
         if self._ranks.is_first and wishes.shares != self._shares:
             parts = wishes.shares or (1,) * self._ranks.size
@@ -252,6 +253,9 @@ class _Job:
         pieces, held = own_piece(self._trainer, self._ranks)
         del self._trainer
         self._config, self._shares, self._saver.whole = config, wishes.shares, None
+        if self._device.type == "cuda":  # both trainers may not fit, and the experts' buffers are not from the cache
+            gc.collect()
+            torch.cuda.empty_cache()
         self._trainer = self._new_trainer()
         self._trainer.steps_done = self._progress.steps
         LiveState(self._trainer, self._ranks, before.experts).load(pieces, held)

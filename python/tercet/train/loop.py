@@ -52,7 +52,7 @@ class Trainer:
         """`shares` has each rank's part of the examples and of the experts' work, unless they are equal."""
         self.steps_done = 0
         self._data, self._end_of_text, self._settings = data, end_of_text, settings
-        self._device, self._ranks = device, ranks
+        self.device, self._ranks = device, ranks
         parts = divide(settings, ranks.size, shares)
         self._own_parts, self._most_examples = parts[ranks.rank], max(len(part) for own in parts for part in own)
         # The weights are drawn on the CPU, so that a seed means the same on every device and number of ranks.
@@ -77,11 +77,13 @@ class Trainer:
         batches = self._own_batches(step)
         tokens, learned = self._ranks.sum(sum(sum(batch.lengths) for batch in batches), _learned_count(batches))
         self.optimizer.zero_grad()
-        loss = torch.zeros((), device=self._device)
+        loss = torch.zeros((), device=self.device)
         for batch in batches:
             part = self._summed_loss(batch) / learned
             torch.autograd.backward(part)
             loss += part.detach()
+        if self._ranks.size > 1:
+            self.wait_for_device()
         loss, norm = self._ranks.finish_gradients(self.model, loss)
         if not norm.isfinite():
             raise FloatingPointError(f"the gradient is not finite at step {step} (the loss is {loss.item()})")
@@ -91,7 +93,8 @@ class Trainer:
         for group in self.optimizer.param_groups:
             group["lr"] = rate
         self.optimizer.step()
-        loads = [load.cpu() for load in self.model.balance_experts(self._ranks.world)]
+        with self._ranks.meeting():
+            loads = [load.cpu() for load in self.model.balance_experts(self._ranks.world)]
         self.steps_done = step
         return Step(step, loss.item(), tokens / (time.perf_counter() - start), rate, norm.item(), *loads)
 
@@ -102,8 +105,17 @@ class Trainer:
         parts = math.ceil(len(examples) / (self._most_examples * self._ranks.size)) * self._ranks.size
         own = (share(len(examples), part, parts) for part in range(self._ranks.rank, parts, self._ranks.size))
         batches = [batch_of([examples[i] for i in part] or [_NOTHING], self._end_of_text) for part in own]
-        total, count = self._ranks.sum(sum(self._summed_loss(b).item() for b in batches), _learned_count(batches))
+        own_total = sum(self._summed_loss(batch).item() for batch in batches)
+        self.wait_for_device()
+        total, count = self._ranks.sum(own_total, _learned_count(batches))
         return total / count if count else None
+
+    def wait_for_device(self) -> None:
+        """Raises if the experts missed a rank. A GPU goes on after that, with NaN or with a part of a gradient."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+            for layer in self.model._routed_experts():
+                layer.check()
 
     def _own_batches(self, step: int) -> list[Batch]:
         size, seed = self._settings.batch_size, self._settings.seed
@@ -114,21 +126,21 @@ class Trainer:
 
     def _features(self, batch: Batch) -> Tensor:
         lengths = batch.lengths if len(set(batch.lengths)) > 1 else None
-        with precision(self._device, self._settings.precision):
-            return self.model.features(batch.inputs.to(self._device), lengths=lengths, documents=batch.documents)
+        with precision(self.device, self._settings.precision):
+            return self.model.features(batch.inputs.to(self.device), lengths=lengths, documents=batch.documents)
 
     def _summed_loss(self, batch: Batch) -> Tensor:
         targets = batch.targets.flatten()
         learned = (targets != IGNORED).nonzero()[:, 0]
-        features = self._features(batch).flatten(0, 1).index_select(0, learned.to(self._device))
-        targets, rows = targets[learned].to(self._device), _MOST_LOGITS // self.model.config.vocab_size
+        features = self._features(batch).flatten(0, 1).index_select(0, learned.to(self.device))
+        targets, rows = targets[learned].to(self.device), _MOST_LOGITS // self.model.config.vocab_size
         if len(targets) <= rows:
             return self._cross_entropy(features, targets)
         chunks = zip(features.split(rows), targets.split(rows), strict=True)
         return torch.stack([checkpoint(self._cross_entropy, *chunk, use_reentrant=False) for chunk in chunks]).sum()
 
     def _cross_entropy(self, features: Tensor, targets: Tensor) -> Tensor:
-        with precision(self._device, self._settings.precision):
+        with precision(self.device, self._settings.precision):
             logits = self.model.head(features)
         return functional.cross_entropy(logits.float(), targets, reduction="sum")
 

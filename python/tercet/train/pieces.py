@@ -73,12 +73,15 @@ class LiveState:
         return Extent(common.start, common.stop, first + rows.start, first + rows.stop, sum(self._widths))
 
     def pack(self, extent: Extent, numbers: Tensor) -> None:
+        """Each copy is contiguous, so a GPU writes straight into `numbers`, and is waited for once."""
         common, rows = extent.split(numbers)
         for live, packed in self._stretches(extent, common):
-            packed.copy_(live)
+            packed.copy_(live, non_blocking=True)
         first = extent.first_expert - self._own.start
         for live, packed in zip(self._spread, rows.split(self._widths, 1) if self._widths else (), strict=True):
-            packed.copy_(live[first : first + len(rows)])
+            for expert, part in enumerate(packed, first):
+                part.copy_(live[expert], non_blocking=True)
+        self._trainer.wait_for_device()
 
     def load(self, pieces: Sequence[Piece], held: Mapping[int, Tensor]) -> None:
         """Collective. `held` has the numbers of the pieces that this rank holds, by their place in `pieces`."""

@@ -35,7 +35,7 @@ class Ranks:
         meeting: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
     ) -> None:
         """`meeting` is entered around the collectives that all ranks reach at about the same time."""
-        self._meeting = meeting
+        self.meeting = meeting
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if is_joined else (0, 1)
         self.expert_ranks = expert_ranks or self.size
         self.world = dist.group.WORLD if self.size > 1 else None
@@ -70,7 +70,7 @@ class Ranks:
     def everyone(self, value: Value) -> list[Value]:
         values = [value] * self.size
         if self.size > 1:
-            with self._meeting():
+            with self.meeting():
                 dist.all_gather_object(values, value, self.patient_world)
         return values
 
@@ -83,13 +83,13 @@ class Ranks:
         """Each number's largest value among the ranks."""
         values = torch.tensor(numbers, dtype=torch.int64)
         if self.size > 1:
-            with self._meeting():
+            with self.meeting():
                 dist.all_reduce(values, dist.ReduceOp.MAX)
         return values.tolist()
 
     def sum(self, *numbers: float) -> list[float]:
         values = torch.tensor(numbers, dtype=torch.float64)
-        with self._meeting():
+        with self.meeting():
             _sum_over(self.world, [values])
         return values.tolist()
 
@@ -99,10 +99,12 @@ class Ranks:
         with_gradients = [(id(p) in spread, p.grad) for p in model.parameters() if p.grad is not None]
         common = [gradient for is_spread, gradient in with_gradients if not is_spread]
         own = [gradient for is_spread, gradient in with_gradients if is_spread and gradient.numel()]
-        with self._meeting():
+        with self.meeting():
             _sum_over(self._same_experts, own)
             squares = torch.nn.utils.get_total_norm(own).to(loss.device) ** 2 * (self.expert_ranks / self.size)
             _sum_over(self.world, [loss, squares, *common])
+            if self.size > 1 and loss.is_cuda:  # NCCL only queues the sums, and the meeting lasts until they are done
+                torch.cuda.synchronize(loss.device)
         return loss, (squares + torch.nn.utils.get_total_norm(common) ** 2).sqrt()
 
     def whole(self, model: LanguageModel) -> LanguageModel:

@@ -25,10 +25,11 @@ class Member(NamedTuple):
     host: str
     worker: Process
     agent: Process | None
+    device: str = "cpu"
 
     @classmethod
-    def itself(cls, agent: Process | None) -> "Member":
-        return cls(socket.gethostname(), Process.of(os.getpid()), agent)
+    def itself(cls, agent: Process | None, device: str) -> "Member":
+        return cls(socket.gethostname(), Process.of(os.getpid()), agent, device)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +38,6 @@ class Roster:
 
     members: Sequence[Member]
     launcher: Process | None  # if it can start more of them
-    device: str
     batch_size: int
     experts: int
 
@@ -50,7 +50,9 @@ class Roster:
         names = [field.name for field in dataclasses.fields(cls)]
         fields = files.read_versioned(directory / _ROSTER, _VERSION, *names)
         try:
-            members = [Member(host, Process(*own), its and Process(*its)) for host, own, its in fields["members"]]
+            members = [
+                Member(host, Process(*own), its and Process(*its), *rest) for host, own, its, *rest in fields["members"]
+            ]
             launcher = fields["launcher"] and Process(*fields["launcher"])
             return cls(members, launcher, *(fields[name] for name in names[2:]))
         except (TypeError, ValueError) as error:
@@ -121,8 +123,6 @@ def run(directory: Path, ranks: int | None, experts: int | None, shares: Sequenc
     if ranks is None and experts is None and shares is None:
         _describe(directory, roster)
         return
-    if roster.device != "cpu":
-        raise ValueError("a run on GPUs cannot be resized yet; stop it, and give --ranks with --resume")
     if ranks is not None:
         name, fields, change = _RANKS, _more_or_fewer_ranks(roster, ranks), f"{ranks} rank{'s' * (ranks > 1)}"
     elif experts is not None:
@@ -147,8 +147,8 @@ def _running(directory: Path) -> Roster:
 def _more_or_fewer_ranks(roster: Roster, ranks: int) -> dict[str, Any]:
     if roster.launcher is None:
         raise ValueError(
-            "only a run that was started with --ranks or --elastic can start and end its ranks; "
-            "under your own torchrun, start or stop a node"
+            "only an elastic run can start and end its ranks: one started with --ranks or --elastic, and on GPUs "
+            "with --elastic. Under your own torchrun, start or stop a node"
         )
     if ranks > roster.batch_size:
         raise ValueError(f"a step has {roster.batch_size} examples to share out, so it cannot use {ranks} ranks")
@@ -167,6 +167,6 @@ def _more_experts(roster: Roster, experts: int) -> dict[str, Any]:
 def _describe(directory: Path, roster: Roster) -> None:
     print(f"Step {run_folder.logged_steps(directory)}, with {roster.experts} experts\n")
     width = max(len("host"), *(len(member.host) for member in roster.members))
-    print(f"rank  {'host':<{width}}  {'worker':>8}  {'agent':>8}")
-    for rank, (host, worker, agent) in enumerate(roster.members):
-        print(f"{rank:>4}  {host:<{width}}  {worker.pid:>8}  {agent.pid if agent else '-':>8}")
+    print(f"rank  {'host':<{width}}  {'worker':>8}  {'agent':>8}  device")
+    for rank, (host, worker, agent, device) in enumerate(roster.members):
+        print(f"{rank:>4}  {host:<{width}}  {worker.pid:>8}  {agent.pid if agent else '-':>8}  {device}")

@@ -3,14 +3,20 @@
 FOLDER/events.json lists [point, step, rank, action]. Each happens once, and not before the one above it."""
 
 import contextlib
+import faulthandler
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import step_journal
+import torch
+
+from tercet import launch
 from tercet.cli import main
 from tercet.train import logs, loop, pieces, report, sampling, sharded
 from tercet.train.elastic import host_memory, launcher, watch
@@ -36,20 +42,53 @@ def command(folder, events, *arguments):
     return [sys.executable, __file__, *map(str, (folder, *arguments))]
 
 
-def environment(folder):
+def environment(folder, *, has_gpus=False):
     """TERCET_TEST_RUN tells the run's processes from all others."""
-    quiet = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    quiet = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"} | ({} if has_gpus else {"CUDA_VISIBLE_DEVICES": ""})
     return os.environ | quiet | {"TERCET_TEST_RUN": str(folder)}
 
 
-def run(folder, events, *arguments):
-    options = {"capture_output": True, "text": True, "timeout": PATIENCE_S, "env": environment(folder)}
-    done = subprocess.run(command(folder, events, *arguments), check=False, **options)
+def run(folder, events, *arguments, has_journal=False, patience=PATIENCE_S):
+    """What the run said is printed, for a test that fails."""
+    variables = environment(folder, has_gpus="cuda" in arguments)
+    if has_journal:
+        (folder / "journal").touch()
+    paths, line = (folder / "stdout", folder / "stderr"), command(folder, events, *arguments)
+    with paths[0].open("a") as stdout, paths[1].open("a") as stderr:
+        process = subprocess.Popen(line, env=variables, stdout=stdout, stderr=stderr)
+    try:
+        process.wait(patience)
+    except subprocess.TimeoutExpired:
+        _show_stacks_and_kill(folder)
+    done = subprocess.CompletedProcess(line, process.wait(), *(path.read_text() for path in paths))
+    print(done.stdout, done.stderr, f"status {done.returncode}", sep="\n")
     assert len(list(folder.glob("happened-*"))) == len(events), done.stderr
     assert "Traceback" not in done.stderr, done.stderr
     assert "leaked" not in done.stderr
     assert_nothing_is_left(folder)
     return done
+
+
+def _show_stacks_and_kill(folder):
+    for number in (signal.SIGUSR1, signal.SIGKILL):
+        for pid in processes_of(folder):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+            time.sleep(0.1 * (number == signal.SIGUSR1))  # or their lines mix
+
+
+def resumptions(text):
+    return [
+        (int(step), source) for step, source in re.findall(r"[Rr]esumed after step (\d+), from (?:the )?(\w+)", text)
+    ]
+
+
+def sizes(text):
+    return [int(size) for size in re.findall(r"going on with (\d+) rank", text)]
+
+
+def namers(text, rank):
+    return {int(namer) for namer in re.findall(rf"rank (\d+): rank {rank} ", text)}
 
 
 def wait_until(condition):
@@ -85,6 +124,10 @@ def _act(action):
         os.kill(os.getpid(), signal.SIGKILL)
     elif action == "hang":
         time.sleep(PATIENCE_S)
+    elif action == "fault":
+        if not torch.cuda.is_initialized():
+            raise RuntimeError("CUDA error: simulated")
+        torch.zeros(1, device="cuda")[torch.ones(1, dtype=torch.int64, device="cuda")].item()  # out of range
     elif action[0] == "lose":  # these ranks' nodes
         roster = json.loads(Path(_out(), "tercet-state/live/roster.json").read_text())
         for rank in action[1:]:
@@ -117,9 +160,15 @@ def _arm(folder):
 
         return wrapper
 
+    if (folder / "journal").exists():
+        step_journal.keep(folder)
+    if (folder / "no-forks").exists():
+        launcher._may_fork = lambda _: False
     for point, (owner, name) in {**POINTS, "step": (loop.Trainer, "step")}.items():
         setattr(owner, name, wrap(point, getattr(owner, name)))
     report.plot_losses = sampling.print_continuation = lambda *_: None
+    launch.worker_command = lambda: [sys.executable, __file__, str(folder)]  # for workers that cannot be forks
+    faulthandler.register(signal.SIGUSR1)
 
 
 if __name__ == "__main__":

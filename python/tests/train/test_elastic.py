@@ -12,7 +12,7 @@ import time
 import elastic_runs
 import pytest
 import torch
-from elastic_runs import wait_until
+from elastic_runs import namers, resumptions, sizes, wait_until
 from train_runs import losses, summary, tercet
 
 from tercet.model import load
@@ -39,20 +39,6 @@ def assert_matches(out, undisturbed):
     assert losses(out) == pytest.approx(losses(undisturbed), rel=ROUNDING)
     assert summary(out)["heldout_loss"] == pytest.approx(summary(undisturbed)["heldout_loss"], rel=ROUNDING)
     torch.testing.assert_close(load(out).state_dict(), load(undisturbed).state_dict(), rtol=0, atol=10 * ROUNDING)
-
-
-def resumptions(text):
-    return [
-        (int(step), source) for step, source in re.findall(r"[Rr]esumed after step (\d+), from (?:the )?(\w+)", text)
-    ]
-
-
-def sizes(text):
-    return [int(size) for size in re.findall(r"going on with (\d+) rank", text)]
-
-
-def namers(text, rank):
-    return {int(namer) for namer in re.findall(rf"rank (\d+): rank {rank} ", text)}
 
 
 def test_a_node_is_lost_and_three_go_on_and_grow_back_to_four(tmp_path, longer, undisturbed):
@@ -119,6 +105,16 @@ def test_with_two_neighbours_lost_the_rest_go_back_to_the_checkpoint(tmp_path, l
     assert "too many replicas were lost" in done.stderr
     assert resumptions(done.stdout)[-1] == (15, "checkpoint")
     assert sizes(done.stderr)[-1] == 2
+    assert_matches(tmp_path / "run", undisturbed)
+
+
+@pytest.mark.long
+def test_workers_that_cannot_be_forks_restart_too(tmp_path, longer, undisturbed):
+    (tmp_path / "no-forks").touch()
+    events = [["forward", 12, 1, "kill"], ["logging", 15, 0, ["--ranks", 1]], ["gradients", 22, 0, "fault"]]
+    done = elastic_runs.run(tmp_path, events, *longer, "--ranks", 2, "--out", tmp_path / "run")
+    assert done.returncode == 0, done.stderr
+    assert resumptions(done.stdout) == [(10, "memory"), (15, "memory"), (20, "memory")]
     assert_matches(tmp_path / "run", undisturbed)
 
 

@@ -7,12 +7,13 @@ import os
 import socket
 import subprocess
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tercet.train.elastic import keeper
+from tercet.train.elastic import keeper, pinning
 from tercet.train.processes import Process
 
 _SLOTS = 2  # one stays whole while the other is written
@@ -25,6 +26,7 @@ class Slot:
     def __init__(self, index: int, numbers: int) -> None:
         self._index, self._numbers = index, numbers
         self._mapped = torch.empty(0)
+        self._unpin: Callable[[], object] | None = None
 
     def index(self) -> dict[str, Any] | None:
         try:
@@ -39,8 +41,17 @@ class Slot:
 
     def begin(self, count: int) -> Tensor:
         os.ftruncate(self._index, 0)
-        os.ftruncate(self._numbers, count * torch.float32.itemsize)
+        if count != len(self._mapped):
+            if self._unpin:
+                self._unpin()
+                self._unpin = None
+            os.ftruncate(self._numbers, count * torch.float32.itemsize)
         return self.numbers()
+
+    def pin(self) -> None:
+        """After `begin`. It lasts while the size stays the same."""
+        if not self._unpin:
+            self._unpin = pinning.pin(self._mapped, self)
 
     def commit(self, index: dict[str, Any]) -> None:
         os.pwrite(self._index, json.dumps(index).encode(), 0)

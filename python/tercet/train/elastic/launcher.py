@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import gc
 import importlib
+import itertools
 import multiprocessing
 import os
 import signal
@@ -20,7 +21,7 @@ import torch
 
 from tercet import launch, machine
 from tercet.train import resizing, run_folder, sharded
-from tercet.train.elastic import node
+from tercet.train.elastic import gpus, node
 from tercet.train.elastic.seat import Order
 from tercet.train.elastic.watch import RESTART
 from tercet.train.logs import last_note
@@ -41,8 +42,10 @@ class _Node:
     child: BaseProcess
     agent: Process
     pipe: Connection
+    place: int
     rank: int | None = None  # while it takes part in a round
     worker: Process | None = None
+    killed: Process | None = None  # for being late
     is_waiting: bool = False
 
     def processes(self) -> list[Process]:
@@ -66,14 +69,14 @@ def run_apart(arguments: Sequence[str]) -> int:
     return status if status >= 0 else 128 - status
 
 
-def start(ranks: int, arguments: Sequence[str], out: Path | None, *, resume: bool, deadline: float) -> int:
+def start(ranks: int, arguments: Sequence[str], out: Path | None, device: str, *, resume: bool, deadline: float) -> int:
     """Returns the exit status."""
     if out and not (resume and out.is_dir()):
         run_folder.check_unused(out)
     launch.stay_on_this_machine()
-    if may_fork := not torch.cuda.is_available():  # autograd refuses a fork once it has seen a GPU
-        for name in _LATE_IMPORTS:
-            importlib.import_module(name)
+    for name in _LATE_IMPORTS:
+        importlib.import_module(name)
+    if may_fork := _may_fork(device):
         gc.freeze()  # so that the forks share these pages, and do not walk them
     is_new = not (out and out.exists())
     directory = out or run_folder.make_default()
@@ -86,6 +89,15 @@ def start(ranks: int, arguments: Sequence[str], out: Path | None, *, resume: boo
         with contextlib.suppress(OSError):  # unless the run began
             if is_new:
                 directory.rmdir() if out else os.removedirs(directory)
+
+
+def _may_fork(choice: str) -> bool:
+    """Whether workers can be forks of this process. It raises if they cannot have the device, so that it shows once."""
+    if choice != "cpu" and gpus.work_in_a_fork():
+        return True
+    if machine.choose_device(choice)[0].type == "cuda":
+        last_note("CUDA has been started in the launcher, so each restart imports PyTorch anew")
+    return not torch.cuda.is_available()  # autograd refuses a fork once it has seen a GPU
 
 
 class _Launcher:
@@ -208,6 +220,7 @@ class _Launcher:
                 size=size,
                 port=port,
                 threads=None if "OMP_NUM_THREADS" in os.environ else max(1, machine.usable_threads() // size),
+                place=each.place,
                 out=str(self._out),
                 is_restart=run_folder.stamp(self._out / run_folder.PLAN) != self._earlier_plan,
                 becomes_latest=self._is_default,
@@ -241,7 +254,9 @@ class _Launcher:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             its_end.close()
-        return _Node(child, Process.of(child.pid or 0), own_end)
+        taken = {each.place for each in self._nodes}
+        place = next(place for place in itertools.count() if place not in taken)
+        return _Node(child, Process.of(child.pid or 0), own_end, place)
 
     def _kill_frozen(self) -> None:
         """torchrun would first ask them to stop, and wait half a minute."""
@@ -251,10 +266,14 @@ class _Launcher:
                     process.send(signal.SIGKILL)
 
     def _kill_late(self) -> None:
-        """A node's replicas are worth keeping, so its agent gets another deadline once its worker is gone."""
+        """A node's replicas are worth keeping, so its agent gets another deadline once its worker is killed.
+
+        A worker that is stuck in a GPU's driver may never go, and its agent would wait for it."""
         for each in self._nodes:
             if not each.is_waiting:
-                (each.worker if each.worker and each.worker.is_alive else each.agent).send(signal.SIGKILL)
+                is_workers_turn = each.worker and each.worker.is_alive and each.worker != each.killed
+                each.killed = each.worker if each.worker and is_workers_turn else each.agent
+                each.killed.send(signal.SIGKILL)
         self._waited = 0.0
 
     def _wait_for_workers(self) -> None:

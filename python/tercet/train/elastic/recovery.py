@@ -2,6 +2,8 @@
 
 import math
 
+import torch
+
 from tercet import machine
 from tercet.model import Config, count_parameters
 from tercet.train import run_folder
@@ -43,11 +45,12 @@ class Recovery:
         assert self._generation is not None
         self._replicas.restore(self._generation, trainer)
 
-    def check_room(self, config: Config) -> None:
+    def check_room(self, config: Config, device: torch.device) -> None:
         """Replicas must not be what makes a run too large."""
         ranks = self._ranks
         replicas = _BYTES_PER_PARAMETER * math.ceil(count_parameters(config).total / ranks.size) * self._neighbours
-        training = _TRAINING_BYTES_PER_PARAMETER * parameters_on_a_rank(config, ranks) * self._neighbours
+        on_the_host = parameters_on_a_rank(config, ranks) if device.type == "cpu" else 0
+        training = _TRAINING_BYTES_PER_PARAMETER * on_the_host * self._neighbours
         if ranks.any(replicas + training > _MOST_OF_MEMORY * machine.usable_memory())[0] and self._every:
             self._every = 0
             if ranks.is_first:

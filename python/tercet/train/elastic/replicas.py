@@ -10,6 +10,7 @@ from typing import Any
 import torch.distributed as dist
 
 from tercet.train.elastic.host_memory import Slot
+from tercet.train.logs import last_note
 from tercet.train.loop import Trainer
 from tercet.train.pieces import Extent, LiveState, Piece
 from tercet.train.progress import Progress
@@ -44,6 +45,7 @@ class Replicas:
     def __init__(self, slots: Sequence[Slot], ranks: Ranks, node: int, run: str) -> None:
         self._slots, self._ranks, self._run = list(slots), ranks, run  # the first slot is the one to write next
         self._guardians = guardians(ranks.everyone(node))
+        self._may_pin = True
         self.are_any_left = False
 
     def newest(self, steps: range) -> Generation | None:
@@ -86,6 +88,8 @@ class Replicas:
         wards = [owner for owner, guardian in enumerate(self._guardians) if guardian == ranks.rank]
         sizes = [extents[owner].size for owner in (ranks.rank, *wards)]
         own, *others = slot.begin(sum(sizes)).split(sizes)
+        if trainer.device.type == "cuda" and self._may_pin:
+            self._pin(slot)
         transfers = [dist.irecv(part, owner, ranks.patient_world) for owner, part in zip(wards, others, strict=True)]
         state.pack(extents[ranks.rank], own)
         if (guardian := self._guardians[ranks.rank]) is not None:
@@ -97,6 +101,13 @@ class Replicas:
         slot.commit({**generation, "ranks": ranks.size, "pieces": pieces, "progress": dataclasses.asdict(progress)})
         ranks.wait()
         self._spare(slot)
+
+    def _pin(self, slot: Slot) -> None:
+        try:
+            slot.pin()
+        except OSError as error:
+            self._may_pin = False
+            last_note(f"rank {self._ranks.rank} cannot page-lock its replicas, so they take longer: {error}")
 
     def _index(self, slot: Slot) -> dict[str, Any] | None:
         index = slot.index()

@@ -17,6 +17,7 @@ class Order:
     size: int
     port: int  # for the first rank's store
     threads: int | None
+    place: int  # the node's for as long as it lives, and the lowest that was free
     out: str
     is_restart: bool  # of a run that an earlier round began
     becomes_latest: bool
@@ -43,6 +44,10 @@ class Seat:
     @property
     def launcher(self) -> Process | None:
         return Process(*self.order.launcher) if self.order else None
+
+    @property
+    def preferred_gpu(self) -> int:
+        return self.order.place if self.order else self.local_rank
 
 
 def take_seat(order: Order | None, replicate_every: int) -> Seat:
