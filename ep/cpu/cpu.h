@@ -2,20 +2,12 @@
 
 #include <cstdint>
 
-#include "plan/cluster_balance.h"
 #include "transport/steps.h"
 
 namespace tercet::ep::cpu {
 
-struct PlaceInCluster {
-  PlacePairs pairs;
-  Cluster cluster;
-};
-
 void run(const CountPairs& step);
 void run(const PlacePairs& step);
-/// False if the slots were too few for the cluster's shares. The plan is then PlacePairs'.
-bool run(const PlaceInCluster& step);
 void run(const ExpandRows& step);
 void run(const FoldRows& step);
 void run(const ClearSlots& step);

@@ -28,12 +28,6 @@ void place_token(const PlacePairs& step, const Layout& layout, int first_pair) {
   }
 }
 
-void balance_evenly(const PlacePairs& step) {
-  const Geometry& g = step.member.geometry;
-  const PlanScratch scratch(g, step.scratch);
-  balance<OneThread>(g, step.all_counts(), {g, scratch.hot, scratch.moves}, step.tables.load);
-}
-
 /// Everything that follows from the load.
 void lay_out(const PlacePairs& step) {
   const Geometry& g = step.member.geometry;
@@ -69,19 +63,12 @@ void run(const CountPairs& step) {
 }
 
 void run(const PlacePairs& step) {
-  balance_evenly(step);
+  int* hot = PlanScratch(step.member.geometry, step.scratch).hot;
+  if (step.cluster.nodes == 0 || !step.solve_for_cluster<OneThread>(hot)) {
+    step.solve_evenly<OneThread>(hot);
+    if (step.cluster.nodes > 0) step.report->plan_is_even = 1;
+  }
   lay_out(step);
-}
-
-bool run(const PlaceInCluster& step) {
-  const PlacePairs& pairs = step.pairs;
-  const Geometry& g = pairs.member.geometry;
-  std::vector<int> scratch(ClusterBalance<OneThread>::scratch_ints(g));
-  const bool fits =
-      ClusterBalance<OneThread>(g, pairs.all_counts(), step.cluster, scratch.data()).solve(pairs.tables.load);
-  if (!fits) balance_evenly(pairs);
-  lay_out(pairs);
-  return fits;
 }
 
 }  // namespace tercet::ep::cpu

@@ -11,5 +11,6 @@ function(tercet_ep_cuda_part target architectures)
 endfunction()
 
 # Planning and moving need nothing of Hopper. The driver compiles their PTX for other GPUs from Ampere on.
-tercet_ep_cuda_part(tercet_ep_cuda "80-virtual;90-real" barrier.cu experts.cu memory.cpp planning.cu rows.cu)
+tercet_ep_cuda_part(tercet_ep_cuda "80-virtual;90-real" barrier.cu experts.cu inboxes.cu memory.cpp planning.cu
+                    rows.cu)
 tercet_ep_cuda_part(tercet_ep_cuda_layer 90a-real layer/activation.cu layer/grouped_product.cu)

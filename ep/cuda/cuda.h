@@ -13,7 +13,7 @@ namespace tercet::ep::cuda {
 
 struct Launch {
   CUstream_st* stream = nullptr;
-  int multiprocessors = 0;  ///< the most that moving rows or experts may take; 0 for all
+  int multiprocessors = 0;  ///< the most that moving rows or experts, or a grouped product, may take; 0 for all
 };
 
 void run(const Barrier& barrier, Launch launch);

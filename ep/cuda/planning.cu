@@ -18,8 +18,6 @@ __device__ int* starts_of_block(const Geometry& g, int* scratch, int block) {
   return PlanScratch(g, scratch).block_starts + std::int64_t{block} * (g.experts + 1);
 }
 
-__device__ unsigned earlier_lanes() { return (1U << lane_index()) - 1; }
-
 /// Leaves each pair's ordinal within its block, and the block's counts.
 __global__ void __launch_bounds__(kCountWarps* kWarp) count_in_blocks(const CountPairs step) {
   extern __shared__ std::uint16_t warp_counts[];  // [kCountWarps, experts]
@@ -114,27 +112,34 @@ __global__ void __launch_bounds__(kWarp* kWarp) publish_counts(const CountPairs 
   }
 }
 
-/// Every rank solves the whole plan for itself, which spares a second exchange.
-__global__ void __launch_bounds__(kSolveThreads) solve(const __grid_constant__ PlacePairs step, bool fits_in_shared) {
+/// Every rank solves the whole plan for itself, which spares a second exchange. It is a template on where the hot
+/// scratch lies, because loads from a known memory are quicker.
+template <bool kForCluster, bool kFitsInShared>
+__global__ void __launch_bounds__(kSolveThreads) solve(const __grid_constant__ PlacePairs step) {
   extern __shared__ int shared_scratch[];
   const Geometry& g = step.member.geometry;
-  const PlanScratch scratch(g, step.scratch);
-  const Layout layout = step.layout();
   if (step.member.header->broken != 0) {
     // An empty plan, so that the caller's own kernels stay in bounds.
     BlockTeam::each(g.ranks * g.experts, [&](int i) { step.tables.load[i] = 0; });
-  } else {
-    if (threadIdx.x == kSolveThreads - 1) *step.stamp = int(++step.member.header->plans);
-    const bool has_bad_id = threadIdx.x < g.ranks && step.all_counts()(threadIdx.x, g.experts) != 0;
-    balance<BlockTeam>(g, step.all_counts(), {g, fits_in_shared ? shared_scratch : scratch.hot, scratch.moves},
-                       step.tables.load);
-    if (__syncthreads_or(has_bad_id) && threadIdx.x == 0) {
-      describe_bad_id(g, step.counts, *step.report);
-      __threadfence_system();
-      step.report->bad_id_found = 1;
-    }
+    return;
   }
-  layout.build<BlockTeam>();
+  if (threadIdx.x == kSolveThreads - 1) *step.stamp = int(++step.member.header->plans);
+  const bool has_bad_id = threadIdx.x < g.ranks && step.all_counts()(threadIdx.x, g.experts) != 0;
+  int* hot = kFitsInShared ? shared_scratch : PlanScratch(g, step.scratch).hot;
+  if (!kForCluster || !step.solve_for_cluster<BlockTeam>(hot)) {
+    __syncthreads();
+    step.solve_evenly<BlockTeam>(hot);
+    if (kForCluster && threadIdx.x == 0) step.report->plan_is_even = 1;
+  }
+  if (__syncthreads_or(has_bad_id) && threadIdx.x == 0) {
+    describe_bad_id(g, step.counts, *step.report);
+    __threadfence_system();
+    step.report->bad_id_found = 1;
+  }
+}
+
+__global__ void __launch_bounds__(kWarp) lay_out(const __grid_constant__ PlacePairs step) {
+  step.layout().build<GridTeam>();
 }
 
 /// A token has `lanes_per_token` lanes, a power of two, so that its pairs meet within a warp.
@@ -179,9 +184,13 @@ void run(const CountPairs& step, Launch launch) {
 
 void run(const PlacePairs& step, Launch launch) {
   const Geometry& g = step.member.geometry;
-  const std::size_t shared_bytes = sizeof(int) * BalanceScratch::hot_ints(g);
+  const std::size_t shared_bytes = sizeof(int) * PlanScratch::hot_ints(g);
   const bool fits = shared_bytes <= std::size_t(device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin));
-  launch_kernel(solve, {1, kSolveThreads, fits ? shared_bytes : 0}, launch, step, fits);
+  auto* for_cluster = fits ? solve<true, true> : solve<true, false>;
+  auto* for_equals = fits ? solve<false, true> : solve<false, false>;
+  launch_kernel(step.cluster.nodes > 0 ? for_cluster : for_equals, {1, kSolveThreads, fits ? shared_bytes : 0}, launch,
+                step);
+  launch_kernel(lay_out, {unsigned(Layout::tasks(g, kWarp)), kWarp}, launch, step);
 
   int lanes_per_token = 1;
   while (lanes_per_token < g.top_k) lanes_per_token *= 2;

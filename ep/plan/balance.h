@@ -224,15 +224,19 @@ TERCET_PORTABLE int best_candidate(const Score* scores) {
   return best;
 }
 
+/// Returns an expert's pairs, and zeroes its load.
+TERCET_PORTABLE int open_column(const Geometry& g, Counts counts, int expert, int* load) {
+  int total = 0;
+  TERCET_UNROLL_LOADS
+  for (int rank = 0; rank < g.ranks; ++rank) total += counts(rank, expert);
+  for (int rank = 0; rank < g.ranks; ++rank) load[rank * g.experts + expert] = 0;
+  return total;
+}
+
 /// Writes `load`, [ranks, experts], and returns the number of copies.
 template <class Team>
 TERCET_PORTABLE int balance(const Geometry& g, Counts counts, const BalanceScratch& scratch, int* load) {
-  Team::each(g.experts, [&](int expert) {
-    int total = 0;
-    for (int rank = 0; rank < g.ranks; ++rank) total += counts(rank, expert);
-    for (int rank = 0; rank < g.ranks; ++rank) load[rank * g.experts + expert] = 0;
-    scratch.totals[expert] = total;
-  });
+  Team::each(g.experts, [&](int expert) { scratch.totals[expert] = open_column(g, counts, expert, load); });
   Team::each_in_a_group(g.ranks, [&](int rank) {
     const int sum = add_up<Team>(g.first_expert(rank), g.own_experts(rank), [&](int e) { return scratch.totals[e]; });
     update<Team>([&] { scratch.home_loads[rank] = sum; });

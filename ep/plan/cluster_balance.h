@@ -8,7 +8,8 @@
 #include "plan/held_copies.h"
 
 // Balancing for ranks that are not all alike, cheapest copies first: those that are held already, then as few between
-// nodes as level the nodes, then those within each node. One group of lanes works it out.
+// nodes as level the nodes, then those within each node. One group of lanes levels the nodes,
+// and then there is a group for each node and rule.
 
 namespace tercet::ep {
 
@@ -22,18 +23,57 @@ struct Cluster {
   const int* held;         ///< [ranks, held_slots]: the distinct foreign experts that each rank has a copy of, or -1
 };
 
+/// What ClusterBalance works in. Arrays of experts go on to the end of the last rank's, with zeros.
+struct ClusterScratch {
+  int ranks;
+  int slots;
+  int* hot;
+  int* cold;  ///< only for moves that inner loops never read
+
+  TERCET_PORTABLE static int hot_ints(const Geometry& g) {
+    return 4 + (7 + 4 * kRules) * g.ranks + (12 + kRules) * g.ranks * g.homed();
+  }
+  TERCET_PORTABLE static int move_ints(const Geometry& g) { return 3 * kRules * g.ranks * g.homed(); }
+
+  TERCET_PORTABLE ClusterScratch(const Geometry& g, int* hot_memory, int* cold_memory)
+      : ranks(g.ranks), slots(g.ranks * g.homed()), hot(hot_memory), cold(cold_memory) {}
+
+  TERCET_PORTABLE int* targets() const { return hot; }
+  TERCET_PORTABLE int* home_loads() const { return targets() + ranks; }
+  TERCET_PORTABLE int* surplus() const { return home_loads() + ranks; }
+  TERCET_PORTABLE int* node_surplus() const { return surplus() + ranks; }
+  TERCET_PORTABLE int* slots_used() const { return node_surplus() + ranks; }
+  TERCET_PORTABLE int* totals() const { return slots_used() + ranks; }
+  TERCET_PORTABLE int* left() const { return totals() + slots; }  ///< each expert's pairs at home
+  TERCET_PORTABLE int* for_search() const { return left() + slots; }
+  TERCET_PORTABLE Move* holdings() const { return reinterpret_cast<Move*>(for_search() + 2 + ranks + ranks + slots); }
+  TERCET_PORTABLE Move* moves() const { return holdings() + slots + slots; }  ///< each takes a slot
+  /// Of moves, or -1 if the nodes could not be levelled.
+  TERCET_PORTABLE int* recorded() const { return reinterpret_cast<int*>(moves() + slots); }
+
+  TERCET_PORTABLE int* holding_count() const { return recorded() + 1; }
+
+  // Each rule has its own of these, and each node a part.
+  TERCET_PORTABLE int* trial_left(int rule) const {
+    return holding_count() + 1 + std::int64_t{rule} * (slots + 4 * ranks);
+  }
+  TERCET_PORTABLE int* trial_surplus(int rule) const { return trial_left(rule) + slots; }
+  TERCET_PORTABLE int* trial_slots_used(int rule) const { return trial_surplus(rule) + ranks; }
+  TERCET_PORTABLE Score* scores(int rule) const { return reinterpret_cast<Score*>(trial_slots_used(rule) + ranks); }
+  TERCET_PORTABLE Move* trial_moves(int rule) const {
+    return reinterpret_cast<Move*>(cold) + std::int64_t{rule} * slots;
+  }
+};
+
 template <class Team>
 class ClusterBalance {
  public:
-  TERCET_PORTABLE static std::int64_t scratch_ints(const Geometry& g) {
-    return 8 * std::int64_t{g.ranks} + 13 * slots(g);
-  }
-
-  TERCET_PORTABLE ClusterBalance(const Geometry& geometry, Counts counts, Cluster cluster, int* scratch)
-      : g_(geometry), counts_(counts), cluster_(cluster), unused_(scratch) {}
+  TERCET_PORTABLE ClusterBalance(const Geometry& geometry, Counts counts, Cluster cluster, ClusterScratch scratch)
+      : g_(geometry), counts_(counts), cluster_(cluster), scratch_(scratch) {}
 
   /// Writes `load`, [ranks, experts], unless every attempt runs out of slots. Only balance() is sure to find a plan.
   TERCET_PORTABLE bool solve(int* load) {
+    Team::each(scratch_.slots, [&](int e) { totals_[e] = e < g_.experts ? open_column(g_, counts_, e, load) : 0; });
     set_targets();
     for (int uses_held = cluster_.held_slots > 0 ? 1 : 0; uses_held >= 0; --uses_held) {
       for (int way = 0; way < kWays; ++way) {
@@ -51,63 +91,58 @@ class ClusterBalance {
   enum class Way : std::uint8_t { node_by_node, rank_by_rank, as_one_node, as_a_node_each };
   static constexpr int kWays = 4;
 
-  TERCET_PORTABLE static std::int64_t slots(const Geometry& g) { return std::int64_t{g.ranks} * g.homed(); }
-
-  template <class T>
-  TERCET_PORTABLE T* take(std::int64_t count) {
-    T* part = reinterpret_cast<T*>(unused_);
-    unused_ += count * static_cast<std::int64_t>(sizeof(T) / alignof(int));
-    return part;
-  }
-
-  TERCET_PORTABLE int home_load(int rank) const {
-    int sum = 0;
-    for (int e = rank * homed_; e < (rank + 1) * homed_; ++e) sum += totals_[e];
-    return sum;
-  }
-
   /// With a tolerance they are upper limits. Without, they add up to the pairs, and the fullest ranks round up.
   TERCET_PORTABLE void set_targets() const {
-    each_lane<Team>(g_.ranks * homed_, [&](int expert) {
-      int total = 0;
-      for (int rank = 0; rank < g_.ranks && expert < g_.experts; ++rank) total += counts_(rank, expert);
-      totals_[expert] = total;
+    int* home_loads = scratch_.home_loads();
+    int* targets = scratch_.targets();
+    Team::each_in_a_group(g_.ranks, [&](int rank) {
+      const int sum = add_up<Team>(rank * homed_, homed_, [&](int expert) { return totals_[expert]; });
+      update<Team>([&] { home_loads[rank] = sum; });
     });
-    const std::int64_t pairs = add_up<Team>(0, g_.experts, [&](int expert) { return totals_[expert]; });
+    const std::int64_t pairs = add_up<Team>(0, g_.ranks, [&](int rank) { return home_loads[rank]; });
     const std::int64_t whole = add_up<Team>(0, g_.ranks, [&](int rank) { return cluster_.shares[rank]; });
-    const auto least = [&](int rank) { return static_cast<int>(pairs * cluster_.shares[rank] / whole); };
-    const std::int64_t odd = pairs - add_up<Team>(0, g_.ranks, least);
-    each_lane<Team>(g_.ranks, [&](int rank) {
-      const bool has_fraction = pairs * cluster_.shares[rank] % whole != 0;
-      surplus_[rank] = has_fraction ? home_load(rank) - least(rank) : kIneligible;
+    int* least = slots_used_;
+    Team::each(g_.ranks, [&](int rank) {
+      const std::int64_t due = pairs * cluster_.shares[rank];
+      least[rank] = static_cast<int>(due / whole);
+      surplus_[rank] = least[rank] * whole != due ? home_loads[rank] - least[rank] : kIneligible;
     });
-    each_lane<Team>(g_.ranks, [&](int rank) {
+    const std::int64_t odd = pairs - add_up<Team>(0, g_.ranks, [&](int rank) { return least[rank]; });
+    Team::each(g_.ranks, [&](int rank) {
       const int own = surplus_[rank];
       int fuller = 0;
       for (int other = 0; other < g_.ranks; ++other) {
         fuller += surplus_[other] > own || (surplus_[other] == own && other < rank) ? 1 : 0;
       }
-      const std::int64_t exact = least(rank) + (fuller < odd ? 1 : 0);
-      const std::int64_t tolerated = least(rank) * (kMillion + g_.tolerance) / kMillion;
+      const std::int64_t exact = least[rank] + (fuller < odd ? 1 : 0);
+      const std::int64_t tolerated = least[rank] * (kMillion + g_.tolerance) / kMillion;
       // The cap keeps the sum of any ranks' room within an int.
-      targets_[rank] = static_cast<int>(std::max(exact, std::min(tolerated, exact + (INT_MAX - pairs) / g_.ranks)));
+      const int spare = static_cast<int>(INT_MAX - pairs) / g_.ranks;
+      targets[rank] = static_cast<int>(std::max(exact, std::min(tolerated, exact + spare)));
     });
   }
 
   TERCET_PORTABLE bool attempt(bool uses_held, Way way) {
     way_ = way;
-    copies_ = 0;
-    each_lane<Team>(g_.ranks * homed_, [&](int expert) { left_[expert] = totals_[expert]; });
-    each_lane<Team>(g_.ranks, [&](int rank) {
-      surplus_[rank] = home_load(rank) - targets_[rank];
-      slots_used_[rank] = 0;
+    Team::each(scratch_.slots, [&](int i) {
+      left_[i] = totals_[i];
+      if (i >= g_.ranks) return;
+      surplus_[i] = scratch_.home_loads()[i] - scratch_.targets()[i];
+      slots_used_[i] = 0;
     });
-    if (uses_held) use_held_copies();
-    if (!level_nodes()) return false;
-    for (int node = 0; node < nodes(); ++node) {
-      if (!level_ranks(node)) return false;
+    if (uses_held) {
+      list_holdings();
+      HeldCopies<Team>(g_, scratch_.holdings(), *scratch_.holding_count(), surplus_, scratch_.for_search()).carry();
     }
-    return true;
+    Team::each_in_a_group(1, [&](int /*only*/) {
+      copies_ = uses_held ? record_holdings() : 0;
+      const bool is_level = level_nodes();
+      update<Team>([&] { *scratch_.recorded() = is_level ? copies_ : -1; });
+    });
+    if (*scratch_.recorded() < 0) return false;
+    Team::each_in_a_group(nodes() * kRules, [&](int task) { try_rule(task / kRules, task % kRules); });
+    const auto is_stuck = [&](int node) { return scratch_.scores(best_rule(node))[node].copies == INT_MAX ? 1 : 0; };
+    return add_up<Team>(0, nodes(), is_stuck) == 0;
   }
 
   TERCET_PORTABLE int nodes() const {
@@ -122,31 +157,48 @@ class ClusterBalance {
 
   TERCET_PORTABLE void record(Move move) {
     update<Team>([&] {
-      moves_[copies_] = move;
+      scratch_.moves()[copies_] = move;
       left_[move.expert] -= move.pairs;
       ++slots_used_[move.rank];
     });
     ++copies_;
   }
 
-  TERCET_PORTABLE void use_held_copies() {
-    int count = 0;
-    const auto hold = [&](Move holding) {
-      update<Team>([&] { holdings_[count] = holding; });
-      ++count;
+  /// Each held copy, followed by its expert's home if it is that expert's first.
+  TERCET_PORTABLE void list_holdings() const {
+    const int entries = g_.ranks * cluster_.held_slots;
+    int* held = scratch_.trial_left(0);
+    int* first_entries = scratch_.trial_left(1);
+    Team::each(scratch_.slots, [&](int i) {
+      held[i] = i < entries ? cluster_.held[i] : -1;
+      first_entries[i] = INT_MAX;
+    });
+    Team::each(entries, [&](int i) {
+      if (held[i] >= 0) Team::lower(first_entries[held[i]], i);
+    });
+    Team::each_in_a_group(1, [&](int /*only*/) {
+      const auto exists = [&](int i) {
+        return held[i / 2] >= 0 && (i % 2 == 0 || first_entries[held[i / 2]] == i / 2);
+      };
+      const int count = list_where<Team>(2 * entries, exists, [&](int i, int at) {
+        const int expert = held[i / 2];
+        scratch_.holdings()[at] =
+            i % 2 == 0 ? Move{expert, i / 2 / cluster_.held_slots, 0} : Move{expert, expert / homed_, totals_[expert]};
+      });
+      update<Team>([&] { *scratch_.holding_count() = count; });
+    });
+  }
+
+  TERCET_PORTABLE int record_holdings() const {
+    const Move* holdings = scratch_.holdings();
+    const auto is_used_copy = [&](int i) {
+      return holdings[i].pairs > 0 && holdings[i].rank != holdings[i].expert / homed_;
     };
-    each_lane<Team>(g_.experts, [&](int expert) { trial_left_[expert] = 0; });
-    for (int i = 0; i < g_.ranks * cluster_.held_slots; ++i) {
-      const int expert = cluster_.held[i];
-      if (expert < 0) continue;
-      if (trial_left_[expert] == 0) hold({expert, g_.home(expert), totals_[expert]});
-      update<Team>([&] { trial_left_[expert] = 1; });
-      hold({expert, i / cluster_.held_slots, 0});
-    }
-    HeldCopies<Team>(g_, holdings_, count, surplus_, levels_).carry();
-    for (int i = 0; i < count; ++i) {
-      if (holdings_[i].pairs > 0 && holdings_[i].rank != g_.home(holdings_[i].expert)) record(holdings_[i]);
-    }
+    return list_where<Team>(*scratch_.holding_count(), is_used_copy, [&](int i, int at) {
+      scratch_.moves()[at] = holdings[i];
+      Team::add(left_[holdings[i].expert], -holdings[i].pairs);
+      Team::add(slots_used_[holdings[i].rank], 1);
+    });
   }
 
   TERCET_PORTABLE bool level_nodes() {
@@ -187,7 +239,7 @@ class ClusterBalance {
       if (pairs == 0) break;
       record({expert, rank.index, pairs});
       update<Team>([&] {
-        surplus_[g_.home(expert)] -= pairs;
+        surplus_[expert / homed_] -= pairs;
         surplus_[rank.index] += pairs;
         node_surplus_[giver] -= pairs;
         node_surplus_[receiver] += pairs;
@@ -206,44 +258,53 @@ class ClusterBalance {
     return choose<Team>(first, count, key).index;
   }
 
-  TERCET_PORTABLE bool level_ranks(int node) {
+  /// Plans the node as a group of its own.
+  TERCET_PORTABLE void try_rule(int node, int index) const {
+    const int first = first_rank(node);
+    const int first_expert = first * homed_;
+    const Geometry part{.ranks = ranks_in(node), .experts = ranks_in(node) * homed_};
+    int* left = scratch_.trial_left(index) + first_expert;
+    int* surplus = scratch_.trial_surplus(index) + first;
+    int* slots_used = scratch_.trial_slots_used(index) + first;
+    each_lane<Team>(part.experts, [&](int i) {
+      left[i] = left_[first_expert + i];
+      if (i >= part.ranks) return;
+      surplus[i] = surplus_[first + i];
+      slots_used[i] = slots_used_[first + i];
+    });
+    const Counts counts{counts_.data + std::int64_t{first} * counts_.stride + g_.first_expert(first), counts_.stride};
+    Candidate<Team> candidate(part, counts, left, surplus, slots_used, scratch_.trial_moves(index) + first_expert);
+    const Score score = candidate.follow(rule(index), g_.tolerance > 0);
+    update<Team>([&] { scratch_.scores(index)[node] = score; });
+  }
+
+  TERCET_PORTABLE int best_rule(int node) const {
     int best = 0;
-    Score score{INT_MAX, 0};
-    for (int index = 0; index < kRules && score.copies > 0; ++index) {
-      const Score other = try_rule(node, index);
+    for (int index = 1; index < kRules; ++index) {
+      const Score score = scratch_.scores(best)[node];
+      const Score other = scratch_.scores(index)[node];
       if (other.copies < score.copies || (other.copies == score.copies && other.kept_local > score.kept_local)) {
-        score = other;
         best = index;
       }
     }
-    if (score.copies == INT_MAX) return false;
-    try_rule(node, best);
-    for (int i = 0; i < score.copies; ++i) {
-      const Move move = moves_[copies_];
-      record({move.expert + first_rank(node) * homed_, move.rank + first_rank(node), move.pairs});
-    }
-    return true;
+    return best;
   }
 
-  /// Plans the node as a group of its own, and leaves the moves after those that are recorded.
-  TERCET_PORTABLE Score try_rule(int node, int index) const {
-    const int first = first_rank(node);
-    const Geometry part{.ranks = ranks_in(node), .experts = ranks_in(node) * homed_};
-    each_lane<Team>(part.experts, [&](int expert) { trial_left_[expert] = left_[first * homed_ + expert]; });
-    each_lane<Team>(part.ranks, [&](int rank) {
-      trial_surplus_[rank] = surplus_[first + rank];
-      trial_slots_used_[rank] = slots_used_[first + rank];
-    });
-    const Counts counts{counts_.data + std::int64_t{first} * counts_.stride + g_.first_expert(first), counts_.stride};
-    Candidate<Team> candidate(part, counts, trial_left_, trial_surplus_, trial_slots_used_, moves_ + copies_);
-    return candidate.follow(rule(index), g_.tolerance > 0);
-  }
-
+  /// The load is all zeros before. A copy may have several moves.
   TERCET_PORTABLE void write(int* load) const {
-    each_lane<Team>(g_.ranks * g_.experts, [&](int i) { load[i] = 0; });
-    each_lane<Team>(g_.experts, [&](int expert) { load[g_.home(expert) * g_.experts + expert] = left_[expert]; });
-    update<Team>([&] {
-      for (int i = 0; i < copies_; ++i) load[moves_[i].rank * g_.experts + moves_[i].expert] += moves_[i].pairs;
+    const auto add = [&](Move move) { Team::add(load[move.rank * g_.experts + move.expert], move.pairs); };
+    Team::each(*scratch_.recorded(), [&](int i) { add(scratch_.moves()[i]); });
+    Team::each_in_a_group(nodes(), [&](int node) {
+      const int best = best_rule(node);
+      const int first = first_rank(node);
+      each_lane<Team>(g_.first_expert(first + ranks_in(node)) - g_.first_expert(first), [&](int i) {
+        const int expert = first * homed_ + i;
+        add({expert, expert / homed_, scratch_.trial_left(best)[expert]});
+      });
+      each_lane<Team>(scratch_.scores(best)[node].copies, [&](int i) {
+        const Move move = scratch_.trial_moves(best)[first * homed_ + i];
+        add({move.expert + first * homed_, move.rank + first, move.pairs});
+      });
     });
   }
 
@@ -251,23 +312,14 @@ class ClusterBalance {
   int homed_ = g_.homed();
   Counts counts_;
   Cluster cluster_;
+  ClusterScratch scratch_;
   Way way_ = Way::node_by_node;
-  int copies_ = 0;
-
-  // Arrays of experts go on to the end of the last rank's, with zeros.
-  int* unused_;
-  int* totals_ = take<int>(slots(g_));
-  int* left_ = take<int>(slots(g_));  ///< each expert's pairs at home
-  int* trial_left_ = take<int>(slots(g_));
-  int* targets_ = take<int>(g_.ranks);
-  int* surplus_ = take<int>(g_.ranks);
-  int* trial_surplus_ = take<int>(g_.ranks);
-  int* node_surplus_ = take<int>(g_.ranks);
-  int* slots_used_ = take<int>(g_.ranks);
-  int* trial_slots_used_ = take<int>(2 * std::int64_t{g_.ranks});
-  int* levels_ = take<int>(g_.ranks + slots(g_));
-  Move* holdings_ = take<Move>(2 * slots(g_));
-  Move* moves_ = take<Move>(slots(g_));  ///< each takes a slot
+  int copies_ = 0;  ///< only the group that records moves knows it
+  int* totals_ = scratch_.totals();
+  int* left_ = scratch_.left();
+  int* surplus_ = scratch_.surplus();
+  int* node_surplus_ = scratch_.node_surplus();
+  int* slots_used_ = scratch_.slots_used();
 };
 
 }  // namespace tercet::ep

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <climits>
 #include <cstdint>
 
 #include "tercet/ep/plan.h"
@@ -11,6 +12,13 @@
 #define TERCET_PORTABLE inline
 #endif
 
+// A GPU thread waits for each round of loads, so it must have many in a round.
+#ifdef __CUDA_ARCH__
+#define TERCET_UNROLL_LOADS _Pragma("unroll 8")
+#else
+#define TERCET_UNROLL_LOADS
+#endif
+
 namespace tercet::ep {
 
 inline constexpr int kMaxTopK = 32;
@@ -20,6 +28,19 @@ template <class Integer>
 TERCET_PORTABLE Integer ceil_div(Integer value, Integer unit) {
   return (value + unit - 1) / unit;
 }
+
+/// From `first` up to but without `last`. By default it is everything.
+struct Span {
+  int first = 0;
+  int last = INT_MAX;
+
+  TERCET_PORTABLE bool has(int index) const { return index >= first && index < last; }
+  TERCET_PORTABLE int clamp(int index) const {
+    return index < first ? first : (index < last ? index : last);  // NOLINT(*-nested-conditional-operator)
+  }
+  /// How much of it lies below `end`.
+  TERCET_PORTABLE int size_below(std::int64_t end) const { return clamp(static_cast<int>(end)) - first; }
+};
 
 /// What the ranks of a group agree on.
 struct Geometry {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <climits>
 
 #include "plan/balance.h"
 
@@ -13,84 +14,97 @@ namespace tercet::ep {
 template <class Team>
 class HeldCopies {
  public:
-  /// `holdings` has an entry for each held copy, and one for the home of each expert that is held. `levels` has room
-  /// for the ranks and the experts.
-  TERCET_PORTABLE HeldCopies(const Geometry& geometry, Move* holdings, int count, int* surplus, int* levels)
+  /// `holdings` has an entry for each held copy, and one for the home of each expert that is held. `scratch` has room
+  /// for two ints, two for each rank, and one for each expert.
+  TERCET_PORTABLE HeldCopies(const Geometry& geometry, Move* holdings, int count, int* surplus, int* scratch)
       : ranks_(geometry.ranks),
         holdings_(holdings),
         count_(count),
         surplus_(surplus),
-        rank_levels_(levels),
-        expert_levels_(levels + geometry.ranks) {}
+        deepest_(scratch),
+        has_moved_(scratch + 1),
+        sinks_(scratch + 2),
+        rank_marks_(sinks_ + ranks_),
+        expert_marks_(rank_marks_ + ranks_) {}
 
   /// A rank that is still over its target afterwards has taken nothing.
   TERCET_PORTABLE void carry() const {
-    for (Choice sink = nearest_room(); sink.exists(); sink = nearest_room()) {
-      int pairs = sink.key;
-      const int source = walk_back(sink.index, [&](Move& from, Move& /*to*/) { pairs = std::min(pairs, from.pairs); });
-      pairs = std::min(pairs, surplus_[source]);
-      walk_back(sink.index, [&](Move& from, Move& to) {
+    for (bool has_moved = true; has_moved; has_moved = *has_moved_ != 0) {
+      search();
+      Team::each_in_a_group(1, [&](int /*only*/) {
+        const auto is_sink = [&](int rank) { return surplus_[rank] < 0 && rank_marks_[rank] != kUnreached; };
+        const int sinks = list_where<Team>(ranks_, is_sink, [&](int rank, int at) { sinks_[at] = rank; });
         update<Team>([&] {
-          from.pairs -= pairs;
-          to.pairs += pairs;
+          *has_moved_ = sinks;
+          for (int i = 0; i < sinks; ++i) fill(sinks_[i]);
         });
-      });
-      update<Team>([&] {
-        surplus_[source] -= pairs;
-        surplus_[sink.index] += pairs;
       });
     }
   }
 
  private:
-  static constexpr int kUnreached = -1;
+  // A mark is a distance from the ranks over their targets, times kStep, plus the lowest holding that leads there.
+  static constexpr int kStep = 1 << 16;
+  static constexpr int kUnreached = INT_MAX;
+  static_assert(2 * (kMaxExperts + kMaxRanks) <= kStep, "a mark has room for any holding");
 
-  /// A search by breadth. Lanes that write the same place write the same value, so their order does not matter.
-  TERCET_PORTABLE Choice nearest_room() const {
-    each_lane<Team>(ranks_, [&](int rank) { rank_levels_[rank] = surplus_[rank] > 0 ? 0 : kUnreached; });
-    each_lane<Team>(count_, [&](int i) { expert_levels_[holdings_[i].expert] = kUnreached; });
-    for (int level = 0;; ++level) {
-      each_lane<Team>(count_, [&](int i) {
-        const Move& from = holdings_[i];
-        if (from.pairs > 0 && rank_levels_[from.rank] == level) reach(expert_levels_[from.expert], level);
+  /// By breadth, with a holding on each of the team's lanes.
+  TERCET_PORTABLE void search() const {
+    Team::each(std::max(ranks_, count_), [&](int i) {
+      if (i == 0) *deepest_ = 0;
+      if (i < ranks_) rank_marks_[i] = surplus_[i] > 0 ? 0 : kUnreached;
+      if (i < count_) expert_marks_[holdings_[i].expert] = kUnreached;
+    });
+    for (int level = 0; level == *deepest_; ++level) {
+      Team::each(count_, [&](int i) {
+        const Move from = holdings_[i];
+        if (from.pairs > 0 && rank_marks_[from.rank] / kStep == level) {
+          Team::lower(expert_marks_[from.expert], level * kStep + i);
+        }
       });
-      each_lane<Team>(count_, [&](int i) {
-        if (expert_levels_[holdings_[i].expert] == level) reach(rank_levels_[holdings_[i].rank], level + 1);
+      Team::each(count_, [&](int i) {
+        const Move to = holdings_[i];
+        if (expert_marks_[to.expert] / kStep != level) return;
+        if (Team::lower(rank_marks_[to.rank], (level + 1) * kStep + i) == kUnreached) *deepest_ = level + 1;
       });
-      const Choice emptiest = choose<Team>(
-          0, ranks_, [&](int rank) { return rank_levels_[rank] == level + 1 ? -surplus_[rank] : kIneligible; });
-      if (!emptiest.exists() || emptiest.key > 0) return emptiest;
     }
   }
 
-  /// Visits each hand-over on a path to `rank`, last first, and returns the rank where the path starts.
+  /// Along the path that the search found, which an earlier rank may have used up.
+  TERCET_PORTABLE void fill(int sink) const {
+    int pairs = -surplus_[sink];
+    const int source = walk_back(sink, [&](Move& from, Move& /*to*/) { pairs = std::min(pairs, from.pairs); });
+    pairs = std::min(pairs, surplus_[source]);
+    if (pairs == 0) return;
+    walk_back(sink, [&](Move& from, Move& to) {
+      from.pairs -= pairs;
+      to.pairs += pairs;
+    });
+    surplus_[source] -= pairs;
+    surplus_[sink] += pairs;
+  }
+
+  /// Visits each hand-over on the path to `rank`, last first, and returns the rank where the path starts.
   template <class Visit>
   TERCET_PORTABLE int walk_back(int rank, Visit visit) const {
-    for (int level = rank_levels_[rank] - 1; level >= 0; --level) {
-      Move& to = first([&](const Move& m) { return m.rank == rank && expert_levels_[m.expert] == level; });
-      Move& from =
-          first([&](const Move& m) { return m.expert == to.expert && m.pairs > 0 && rank_levels_[m.rank] == level; });
-      visit(from, to);
+    for (int mark = rank_marks_[rank]; mark != 0; mark = rank_marks_[rank]) {
+      Move& to = holdings_[mark & (kStep - 1)];
+      Move& from = holdings_[expert_marks_[to.expert] & (kStep - 1)];
       rank = from.rank;
+      visit(from, to);
     }
     return rank;
-  }
-
-  template <class Test>
-  TERCET_PORTABLE Move& first(Test test) const {
-    return holdings_[choose<Team>(0, count_, [&](int i) { return test(holdings_[i]) ? 1 : 0; }).index];
-  }
-
-  TERCET_PORTABLE static void reach(int& entry, int level) {
-    if (entry == kUnreached) entry = level;
   }
 
   int ranks_;
   Move* holdings_;
   int count_;
   int* surplus_;
-  int* rank_levels_;
-  int* expert_levels_;
+  int* deepest_;
+  int* has_moved_;
+  int* sinks_;
+  int* rank_marks_;
+  int* expert_marks_;
 };
 
 }  // namespace tercet::ep

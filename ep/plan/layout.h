@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <climits>
 
 #include "plan/balance.h"
@@ -54,11 +55,12 @@ class Layout {
   TERCET_PORTABLE Layout(const Geometry& geometry, int rank, Counts counts, PlanTables tables, LayoutScratch scratch)
       : g_(geometry), rank_(rank), counts_(counts), tables_(tables), scratch_(scratch) {}
 
+  TERCET_PORTABLE static int tasks(const Geometry& g, int lanes) { return g.ranks + 1 + ceil_div(g.experts, lanes); }
+
   /// Fills in everything that follows from the load.
   template <class Team>
   TERCET_PORTABLE void build() const {
-    const int expert_batches = ceil_div(g_.experts, Team::kLanes);
-    Team::each_in_a_group(g_.ranks + 1 + expert_batches, [&](int task) {
+    Team::each_in_a_group(tasks(g_, Team::kLanes), [&](int task) {
       if (task < g_.ranks) {
         arrange_segments<Team>(task);
       } else if (task == g_.ranks) {
@@ -125,11 +127,16 @@ class Layout {
       if (i < homed) record_segment(rank, i, first_row, rows);
       end += Team::sum(padded(rows));
     }
+    const auto copied_rows = [&](int expert) {
+      const int rows = load(rank, std::min(expert, g_.experts - 1));
+      return expert < g_.experts && (expert < first || expert >= first + own) ? rows : 0;
+    };
+    // These loads do not wait for each other, and those below then find their values in the cache.
+    const int copies = add_up<Team>(0, g_.experts, [&](int expert) { return copied_rows(expert) > 0 ? 1 : 0; });
     int used = 0;
-    for (int batch = 0; batch < g_.experts; batch += Team::kLanes) {
+    for (int batch = 0; used < copies; batch += Team::kLanes) {
       const int expert = batch + Team::lane();
-      const bool is_foreign = expert < g_.experts && (expert < first || expert >= first + own);
-      const int rows = is_foreign ? load(rank, expert) : 0;
+      const int rows = copied_rows(expert);
       const int found = Team::sum(rows > 0 ? 1 : 0);
       if (found == 0) continue;
       const int slot = used + Team::sum_of_earlier_lanes(rows > 0 ? 1 : 0);
@@ -153,24 +160,29 @@ class Layout {
   TERCET_PORTABLE void count_lent() const {
     const int lent = add_up<Team>(g_.first_expert(rank_), g_.own_experts(rank_), [&](int expert) {
       int copies = 0;
-      for (int rank = 0; rank < g_.ranks; ++rank) copies += rank != rank_ && load(rank, expert) > 0 ? 1 : 0;
-      return copies;
+      TERCET_UNROLL_LOADS
+      for (int rank = 0; rank < g_.ranks; ++rank) copies += load(rank, expert) > 0 ? 1 : 0;
+      return copies - (load(rank_, expert) > 0 ? 1 : 0);
     });
     if (Team::lane() == 0) tables_.copy_counts[1] = lent;
   }
 
   TERCET_PORTABLE void deal(int expert) const {
-    // Without these promises each load would wait for the store before it.
-    const int* __restrict loads = tables_.load + expert;
-    const int* __restrict counts = counts_.data + expert;
-    int* __restrict room_ends = scratch_.room_ends + expert;
+    constexpr int kAtOnce = 16;  // a GPU's load would otherwise wait for the store before it
     int room = 0;
     int dealt = 0;
-    for (int rank = 0; rank < g_.ranks; ++rank) {
-      const int spare = loads[at(rank, 0)] - counts[std::int64_t{rank} * counts_.stride];
-      room += std::max(spare, 0);
-      dealt += rank < rank_ ? std::max(-spare, 0) : 0;
-      room_ends[at(rank, 0)] = room;
+    for (int first = 0; first < g_.ranks; first += kAtOnce) {
+      std::array<int, kAtOnce> spares{};
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int rank = std::min(first + i, g_.ranks - 1);
+        spares[i] = load(rank, expert) - counts_(rank, expert);
+      }
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (first + i >= g_.ranks) break;
+        room += std::max(spares[i], 0);
+        dealt += first + i < rank_ ? std::max(-spares[i], 0) : 0;
+        scratch_.room_ends[at(first + i, expert)] = room;
+      }
     }
     scratch_.dealt_before[expert] = dealt;
   }

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <climits>
+#include <utility>
 
 #include "plan/geometry.h"
 
@@ -27,7 +29,12 @@ struct OneThread {
   static int min(int value) { return value; }
   static int sum(int value) { return value; }
   static int sum_of_earlier_lanes(int /*value*/) { return 0; }
+  static int count_of_earlier_lanes(bool /*counts*/) { return 0; }
   static void sync_lanes() {}
+  // Others may change the same place at the same time.
+  /// Returns what was there.
+  static int lower(int& least, int value) { return std::exchange(least, std::min(least, value)); }
+  static void add(int& sum, int term) { sum += term; }
 };
 
 inline constexpr int kIneligible = INT_MIN;
@@ -53,6 +60,7 @@ TERCET_PORTABLE Choice choose(int first, int count, Key key_of) {
 template <class Team, class Term>
 TERCET_PORTABLE int add_up(int first, int count, Term term) {
   int sum = 0;
+  TERCET_UNROLL_LOADS
   for (int i = first + Team::lane(); i < first + count; i += Team::kLanes) sum += term(i);
   return Team::sum(sum);
 }
@@ -63,6 +71,22 @@ TERCET_PORTABLE void each_lane(int count, Body body) {
   Team::sync_lanes();
   for (int i = Team::lane(); i < count; i += Team::kLanes) body(i);
   Team::sync_lanes();
+}
+
+/// Calls `place(index, position)` for the indices that pass the test, numbered in order, and returns their number.
+template <class Team, class Test, class Place>
+TERCET_PORTABLE int list_where(int count, Test test, Place place) {
+  int listed = 0;
+  Team::sync_lanes();
+  for (int batch = 0; batch < count; batch += Team::kLanes) {
+    const int i = batch + Team::lane();
+    const bool passes = i < count && test(i);
+    const int position = listed + Team::count_of_earlier_lanes(passes);
+    if (passes) place(i, position);
+    listed += Team::sum(passes ? 1 : 0);
+  }
+  Team::sync_lanes();
+  return listed;
 }
 
 /// Lets one lane change what all of them have been reading.

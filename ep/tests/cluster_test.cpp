@@ -23,9 +23,11 @@ struct ClusterProblem {
   std::optional<std::vector<int>> solve() const {
     const Cluster cluster{static_cast<int>(node_starts.size()) - 1, node_starts.data(), shares.data(),
                           static_cast<int>(held.size()) / geometry.ranks, held.data()};
-    std::vector<int> scratch(ClusterBalance<OneThread>::scratch_ints(geometry), INT_MIN);
+    std::vector<int> hot(ClusterScratch::hot_ints(geometry), INT_MIN);
+    std::vector<int> moves(ClusterScratch::move_ints(geometry), INT_MIN);
     std::vector<int> load(counts.size(), -1);
-    ClusterBalance<OneThread> balance(geometry, {counts.data(), geometry.experts}, cluster, scratch.data());
+    ClusterBalance<OneThread> balance(geometry, {counts.data(), geometry.experts}, cluster,
+                                      {geometry, hot.data(), moves.data()});
     return balance.solve(load.data()) ? std::optional(load) : std::nullopt;
   }
 

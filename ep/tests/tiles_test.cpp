@@ -3,8 +3,10 @@
 #include <gtest/gtest.h>
 
 #include <array>
+#include <random>
 #include <set>
 #include <tuple>
+#include <vector>
 
 namespace tercet::ep::cuda {
 namespace {
@@ -17,16 +19,21 @@ constexpr std::array kEnds{256, 256, 4736, 4736, 4864, 4864, 4864, 4864};
 constexpr int kOutputs = 2200;
 constexpr int kInputs = 520;
 
-Tiles walk_all(Result result, int walkers) {
-  int slots = 0;
-  const GroupedProduct product{
+int any_matrix = 0;
+
+GroupedProduct whole_product(Result result) {
+  return {
       .result = result,
       .rows = kEnds.back(),
       .segment_ends = kEnds.data(),
       .counter = nullptr,
       .input_rows = nullptr,
       .output_rows = nullptr,
-      .matrices{.own = nullptr, .slots = &slots, .own_count = 3, .homed = 4, .outputs = kOutputs, .inputs = kInputs}};
+      .matrices{
+          .own = nullptr, .slots = &any_matrix, .own_count = 3, .homed = 4, .outputs = kOutputs, .inputs = kInputs}};
+}
+
+Tiles walk_all(const GroupedProduct& product, int walkers) {
   Tiles tiles;
   for (int walker = 0; walker < walkers; ++walker) {
     TileWalk walk(product);
@@ -57,7 +64,51 @@ Tiles expected_tiles(Result result) {
 
 TEST(TileWalk, VisitsEachTileOnce) {
   for (const Result result : {Result::outputs, Result::inputs, Result::matrices}) {
-    for (const int walkers : {1, 7, 66, 1000}) EXPECT_EQ(walk_all(result, walkers), expected_tiles(result));
+    for (const int walkers : {1, 7, 66, 1000})
+      EXPECT_EQ(walk_all(whole_product(result), walkers), expected_tiles(result));
+  }
+}
+
+TEST(TileWalk, ThePartsOfAProductMakeTheWhole) {
+  constexpr int kMostHomed = 40;
+  for (unsigned seed = 0; seed < 300; ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    const auto below = [&](int end) { return static_cast<int>(random() % end); };
+    GroupedProduct whole = whole_product(static_cast<Result>(seed % 3));
+    const int homed = whole.matrices.homed = 1 + below(kMostHomed);
+    const int own = whole.matrices.own_count = below(homed + 1);
+    const int used_slots = below(homed + 1);
+    std::vector<int> ends;
+    int rows = 0;
+    for (int segment = 0; segment < 2 * homed; ++segment) {
+      const bool is_used = segment < homed ? segment < own : segment - homed < used_slots;
+      ends.push_back(rows += is_used && below(3) > 0 ? kTileRows * below(4) : 0);
+    }
+    whole.segment_ends = ends.data();
+
+    std::array<std::array<bool, kMostHomed>, 2> chosen{};
+    for (int expert = 0; expert < own; ++expert) chosen.at(below(2)).at(expert) = true;
+    const int cut = kTileRows * below(rows / kTileRows + 2);
+    Tiles parts;
+    for (const int half : {0, 1}) {
+      GroupedProduct part = whole;
+      if (half == 0) part.matrices.slots = nullptr;
+      if (whole.result == Result::matrices) {
+        part.own_matrices = chosen.at(half).data();
+        parts.merge(walk_all(part, 3));
+        continue;
+      }
+      part.own_rows = half == 0 ? Span{0, cut} : Span{.first = cut};
+      for (const Span columns : {Span{0, kTileColumns}, Span{.first = kTileColumns}}) {
+        part.columns = columns;
+        parts.merge(walk_all(part, 3));
+      }
+    }
+    EXPECT_EQ(parts, walk_all(whole, 1));
+    if (whole.result == Result::outputs) {
+      EXPECT_EQ(std::ssize(parts), rows / kTileRows * ceil_div(kOutputs, kTileColumns));
+    }
   }
 }
 

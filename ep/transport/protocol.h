@@ -54,6 +54,7 @@ struct Report {
   std::int32_t bad_id_rank;
   std::int32_t bad_id_token;
   std::int32_t bad_id;
+  std::int32_t plan_is_even;  ///< a cluster's plan needed more slots than there are
   std::array<std::uint8_t, kMaxRanks> missing;
   Note note;
 };

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
+#include "plan/cluster_balance.h"
 #include "plan/layout.h"
 #include "transport/protocol.h"
 
@@ -30,14 +32,21 @@ struct PlanScratch {
 
   TERCET_PORTABLE PlanScratch(const Geometry& g, int* memory)
       : moves(memory),
-        hot(moves + BalanceScratch::move_ints(g)),
-        layout(hot + BalanceScratch::hot_ints(g)),
+        hot(moves + move_ints(g)),
+        layout(hot + hot_ints(g)),
         block_starts(layout + LayoutScratch::ints(g)) {}
+
+  // The two planners never run at once.
+  TERCET_PORTABLE static int move_ints(const Geometry& g) {
+    return std::max(BalanceScratch::move_ints(g), ClusterScratch::move_ints(g));
+  }
+  TERCET_PORTABLE static int hot_ints(const Geometry& g) {
+    return std::max(BalanceScratch::hot_ints(g), ClusterScratch::hot_ints(g));
+  }
 
   static std::int64_t ints(const Geometry& g, std::int64_t tokens) {
     const auto blocks = ceil_div<std::int64_t>(tokens * g.top_k, kPairsPerBlock);
-    return BalanceScratch::move_ints(g) + BalanceScratch::hot_ints(g) + LayoutScratch::ints(g) +
-           blocks * (g.experts + 1);
+    return move_ints(g) + hot_ints(g) + LayoutScratch::ints(g) + blocks * (g.experts + 1);
   }
 };
 
@@ -64,12 +73,32 @@ struct PlacePairs {
   int* pair_links;  ///< [tokens, top_k]: the link of each pair's row
   int* row_links;   ///< [rows]: only the padding's are written, and peers write the rest
   Report* report;
+  Cluster cluster{};  ///< with no nodes, the ranks are all alike
 
   TERCET_PORTABLE Counts all_counts() const { return {counts, member.geometry.experts + kCountTrailer}; }
+  /// Writes the load. `hot` is PlanScratch's, or faster memory of its size.
+  template <class Team>
+  TERCET_PORTABLE void solve_evenly(int* hot) const {
+    const Geometry& g = member.geometry;
+    balance<Team>(g, all_counts(), {g, hot, PlanScratch(g, scratch).moves}, tables.load);
+  }
+  /// The same. If the slots are too few, it returns false, and the load is yet to be written.
+  template <class Team>
+  TERCET_PORTABLE bool solve_for_cluster(int* hot) const {
+    const Geometry& g = member.geometry;
+    return ClusterBalance<Team>(g, all_counts(), cluster, {g, hot, PlanScratch(g, scratch).moves}).solve(tables.load);
+  }
   TERCET_PORTABLE Layout layout() const {
     const Geometry& g = member.geometry;
     return {g, member.rank, all_counts(), tables, {g, PlanScratch(g, scratch).layout}};
   }
+};
+
+/// Rows of FP8 have a few float32 scales each, which go wherever the row goes.
+struct Scales {
+  int count = 0;
+  const float* given = nullptr;
+  Peers<float> results;  ///< a step within one rank has no stride
 };
 
 /// Writes each token to its head row on each of its ranks, and each pair's weight and link to the pair's row.
@@ -84,6 +113,8 @@ struct ScatterRows {
   Peers<std::byte> rows;
   Peers<float> row_weights;
   Peers<int> row_links;
+  Scales scales{};
+  Span due_rows{};  ///< a token goes only to the ranks where its lowest row is among these
 };
 
 /// Copies each received head to its token's other rows, and zeroes the padding. An output may be its input.
@@ -97,6 +128,8 @@ struct ExpandRows {
   int* links_out;
   std::byte* rows_out;
   float* weights_out;
+  Scales scales{};
+  Span due_rows{};  ///< only these are written; but all links and weights are
 };
 
 /// Adds up each token's rows in float32, into its head's place. An output may be its input.
@@ -110,6 +143,7 @@ struct FoldRows {
   const float* weights;  ///< optional
   std::byte* rows_out;
   float* weights_out;
+  Span due_bytes{};  ///< of each row
 };
 
 /// Adds up each token's heads in float32, and brings back each pair's weight.
@@ -122,7 +156,8 @@ struct GatherRows {
   Peers<const std::byte> rows;
   Peers<const float> row_weights;
   std::byte* hidden;
-  float* weights;  ///< optional
+  float* weights;    ///< optional
+  Span due_bytes{};  ///< of each row
 };
 
 /// A tensor with a part for each of this rank's experts, and every rank's slots for such parts.

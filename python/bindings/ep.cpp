@@ -7,6 +7,7 @@
 
 #include "cpu/cpu.h"
 #include "cuda/cuda.h"
+#include "cuda/inboxes.h"
 #include "cuda/layer/layer.h"
 #include "ffi.h"
 #include "transport/memory.h"
@@ -60,6 +61,8 @@ class Reader {
   }
 
   cuda::Launch launch() { return {(*this)(), (*this)()}; }
+  Span span() { return {(*this)(), (*this)()}; }
+  Scales scales() { return {(*this)(), (*this)(), peers<float>()}; }
 
   Member member() {
     Reader& in = *this;
@@ -71,6 +74,21 @@ class Reader {
   ExpertParts expert_parts() {
     Reader& in = *this;
     return {.member = member(), .experts_to_copy = in(), .part_bytes = in(), .own = in(), .slots = peers<std::byte>()};
+  }
+
+  cuda::Inboxes inboxes() {
+    Reader& in = *this;
+    return {.member = member(),
+            .capacity = in(),
+            .row_bytes = in(),
+            .token_counts = peers<int>(),
+            .segments = peers<int>(),
+            .weights = peers<float>(),
+            .rows = peers<std::byte>(),
+            .answers = peers<std::byte>(),
+            .ordinals = in(),
+            .tallies = in(),
+            .segment_ends = in()};
   }
 
  private:
@@ -119,19 +137,11 @@ PlacePairs read_placement(Reader& in) {
       .stamp = in(),
       .pair_links = in(),
       .row_links = in(),
-      .report = in()};
+      .report = in(),
+      .cluster{.nodes = in(), .node_starts = in(), .shares = in(), .held_slots = in(), .held = in()}};
 }
 
 void place_pairs(Arguments& arguments) { run(arguments, read_placement); }
-
-std::size_t place_in_cluster(Arguments& arguments) {
-  Reader in(arguments);
-  if (in.on_gpu()) throw std::invalid_argument("this step runs only on the CPU");
-  in.launch();
-  const cpu::PlaceInCluster step{
-      read_placement(in), {.nodes = in(), .node_starts = in(), .shares = in(), .held_slots = in(), .held = in()}};
-  return cpu::run(step) ? 1 : 0;
-}
 
 std::size_t scatter_rows(Arguments& arguments) {
   return run(arguments, [](Reader& in) {
@@ -144,7 +154,9 @@ std::size_t scatter_rows(Arguments& arguments) {
                        .links = in(),
                        .rows = in.peers<std::byte>(),
                        .row_weights = in.peers<float>(),
-                       .row_links = in.peers<int>()};
+                       .row_links = in.peers<int>(),
+                       .scales = in.scales(),
+                       .due_rows = in.span()};
   });
 }
 
@@ -158,7 +170,9 @@ void expand_rows(Arguments& arguments) {
                       .weights = in(),
                       .links_out = in(),
                       .rows_out = in(),
-                      .weights_out = in()};
+                      .weights_out = in(),
+                      .scales = in.scales(),
+                      .due_rows = in.span()};
   });
 }
 
@@ -172,7 +186,8 @@ void fold_rows(Arguments& arguments) {
                     .rows = in(),
                     .weights = in(),
                     .rows_out = in(),
-                    .weights_out = in()};
+                    .weights_out = in(),
+                    .due_bytes = in.span()};
   });
 }
 
@@ -186,7 +201,8 @@ std::size_t gather_rows(Arguments& arguments) {
                       .rows = in.peers<const std::byte>(),
                       .row_weights = in.peers<const float>(),
                       .hidden = in(),
-                      .weights = in()};
+                      .weights = in(),
+                      .due_bytes = in.span()};
   });
 }
 
@@ -202,16 +218,39 @@ void clear_slots(Arguments& arguments) {
   run(arguments, [](Reader& in) { return ClearSlots{in.expert_parts()}; });
 }
 
+void post_tokens(Arguments& arguments) {
+  run(arguments,
+      [](Reader& in) { return cuda::PostTokens{in.inboxes(), in(), in(), in(), in(), in(), in(), in(), in()}; });
+}
+
+void open_inbox(Arguments& arguments) {
+  run(arguments, [](Reader& in) { return cuda::OpenInbox{in.inboxes(), in(), in(), in()}; });
+}
+
+void answer_tokens(Arguments& arguments) {
+  run(arguments, [](Reader& in) { return cuda::AnswerTokens{in.inboxes(), in()}; });
+}
+
 void grouped_product(Arguments& arguments) {
   run(arguments, [](Reader& in) {
-    return cuda::GroupedProduct{
-        .result = in(),
-        .rows = in(),
-        .segment_ends = in(),
-        .counter = in(),
-        .input_rows = in(),
-        .output_rows = in(),
-        .matrices{.own = in(), .slots = in(), .own_count = in(), .homed = in(), .outputs = in(), .inputs = in()}};
+    return cuda::GroupedProduct{.result = in(),
+                                .rows = in(),
+                                .segment_ends = in(),
+                                .counter = in(),
+                                .input_rows = in(),
+                                .output_rows = in(),
+                                .matrices{.own = in(),
+                                          .slots = in(),
+                                          .own_count = in(),
+                                          .homed = in(),
+                                          .outputs = in(),
+                                          .inputs = in(),
+                                          .kept = in(),
+                                          .kept_count = in(),
+                                          .kept_places = in()},
+                                .own_rows = in.span(),
+                                .columns = in.span(),
+                                .own_matrices = in()};
   });
 }
 
@@ -336,7 +375,6 @@ TERCET_FFI_EXPORT(wait_for_peers)
 TERCET_FFI_EXPORT(conclude)
 TERCET_FFI_EXPORT(count_pairs)
 TERCET_FFI_EXPORT(place_pairs)
-TERCET_FFI_EXPORT(place_in_cluster)
 TERCET_FFI_EXPORT(scatter_rows)
 TERCET_FFI_EXPORT(expand_rows)
 TERCET_FFI_EXPORT(fold_rows)
@@ -344,6 +382,9 @@ TERCET_FFI_EXPORT(gather_rows)
 TERCET_FFI_EXPORT(lend_experts)
 TERCET_FFI_EXPORT(collect_gradients)
 TERCET_FFI_EXPORT(clear_slots)
+TERCET_FFI_EXPORT(post_tokens)
+TERCET_FFI_EXPORT(open_inbox)
+TERCET_FFI_EXPORT(answer_tokens)
 TERCET_FFI_EXPORT(grouped_product)
 TERCET_FFI_EXPORT(gated_activation)
 

@@ -59,6 +59,7 @@ struct Maps {
   CUtensorMap output_rows;
   CUtensorMap own;
   CUtensorMap slots;
+  CUtensorMap kept;
 };
 
 struct Operand {
@@ -75,10 +76,14 @@ struct Roles {
   Operand right;
   Operand result;
 
-  __device__ Roles(const Maps& maps, int segment, int homed) {
+  __device__ Roles(const Maps& maps, int segment, const ExpertMatrices& matrices) {
+    const int slot = segment - matrices.homed;
+    const int kept =
+        kResult != Result::matrices && slot >= 0 && matrices.kept != nullptr ? matrices.kept_places[slot] : -1;
+    const Operand copy = kept < 0 ? Operand{&maps.slots, slot} : Operand{&maps.kept, kept};
     const Operand inputs{&maps.input_rows, 0};
     const Operand outputs{&maps.output_rows, 0};
-    const Operand matrix = segment < homed ? Operand{&maps.own, segment} : Operand{&maps.slots, segment - homed};
+    const Operand matrix = slot < 0 ? Operand{&maps.own, segment} : copy;
     left = kResult == Result::outputs ? inputs : outputs;
     right = kResult == Result::matrices ? inputs : matrix;
     result = kResult == Result::outputs ? outputs : (kResult == Result::inputs ? inputs : matrix);
@@ -126,7 +131,7 @@ __device__ void fill_stages(const Maps& maps, const GroupedProduct& product, Sha
     if (block == 0) shared.queue.draw(product.counter, turn);
     Tile tile;
     if (!walk.find(shared.queue.take(turn), tile)) return;
-    const Role role(maps, tile.segment, product.matrices.homed);
+    const Role role(maps, tile.segment, product.matrices);
     for (int depth = tile.depth_begin; depth < tile.depth_end; depth += kTileDepth, ring.advance()) {
       Stage& stage = shared.stages[ring.index];
       auto* filled = reinterpret_cast<std::uint64_t*>(&shared.filled[ring.index]);
@@ -196,7 +201,7 @@ __device__ void multiply_tiles(const Maps& maps, const GroupedProduct& product, 
 #pragma unroll
     for (float& sum : sums) cute::warpgroup_fence_operand(sum);
     if (previous >= 0) release(previous);
-    store_sums(sums, Role(maps, tile.segment, product.matrices.homed).result, tile.row + warp * kWarpRows,
+    store_sums(sums, Role(maps, tile.segment, product.matrices).result, tile.row + warp * kWarpRows,
                tile.column + cute::block_rank_in_cluster() * kBlockColumns, shared.results[warp]);
   }
   if (lane_index() == 0) cute::tma_store_wait<0>();
@@ -253,13 +258,14 @@ void run(const GroupedProduct& product, Launch launch) {
   const Maps maps{make_map(product.input_rows, 1, product.rows, m.inputs, result == Result::inputs),
                   make_map(product.output_rows, 1, product.rows, m.outputs, result == Result::outputs),
                   make_map(m.own, m.own_count, m.outputs, m.inputs, result == Result::matrices),
-                  make_map(m.slots, m.homed, m.outputs, m.inputs, result == Result::matrices)};
+                  make_map(m.slots, m.homed, m.outputs, m.inputs, result == Result::matrices),
+                  make_map(m.kept, m.kept_count, m.outputs, m.inputs, false)};
   auto* kernel = result == Result::outputs  ? grouped_product<Result::outputs>
                  : result == Result::inputs ? grouped_product<Result::inputs>
                                             : grouped_product<Result::matrices>;
-  const unsigned blocks = device_attribute(cudaDevAttrMultiProcessorCount) / kCluster * kCluster;
-  require(cudaMemsetAsync(product.counter, 0, sizeof(int), launch.stream), "clear the tile counter");
-  launch_kernel(kernel, {blocks, kThreads, sizeof(Shared)}, launch, maps, product);
+  const int most =
+      launch.multiprocessors > 0 ? launch.multiprocessors : device_attribute(cudaDevAttrMultiProcessorCount);
+  launch_kernel(kernel, {unsigned(most / kCluster * kCluster), kThreads, sizeof(Shared)}, launch, maps, product);
 }
 
 }  // namespace tercet::ep::cuda

@@ -17,6 +17,10 @@ struct ExpertMatrices {
   int homed;
   int outputs;
   int inputs;
+  // Copies that are kept from call to call lie in a third array, which is only read.
+  void* kept = nullptr;
+  int kept_count = 0;
+  const int* kept_places = nullptr;  ///< [homed]: where each slot's matrix is in `kept`, or -1 if it is in the slot
 };
 
 inline constexpr int kSegmentPadding = 128;
@@ -31,10 +35,14 @@ struct GroupedProduct {
   Result result;
   int rows;
   const int* segment_ends;
-  int* counter;       ///< scratch
+  int* counter;       ///< zero at first; launches that share it share out one product's tiles
   void* input_rows;   ///< [rows, inputs]
   void* output_rows;  ///< [rows, outputs]
   ExpertMatrices matrices;
+  // A product can be made in parts. Each tile is in one of them, so the bits are the same.
+  Span own_rows{};                     ///< multiples of kSegmentPadding; it does not limit the slots' rows
+  Span columns{};                      ///< of a result of rows; multiples of kTileColumns
+  const bool* own_matrices = nullptr;  ///< [own_count]: those to make, if not all
 };
 
 enum class Activation : std::uint8_t { swiglu, situ_glu };

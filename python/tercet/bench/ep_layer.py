@@ -11,7 +11,9 @@ from torch import Tensor
 from tercet.bench import measure
 from tercet.bench.ep_cases import UNBALANCED, Batch, Routing
 from tercet.ep._engine import Engine, Experts, Gradients, Manner
+from tercet.ep._overlap import Schedule
 from tercet.ep._plan import MoonEPCommPlan, blank_plan
+from tercet.ep._rows import Rows
 from tercet.ep._transport import Parts
 
 
@@ -51,12 +53,12 @@ class Rank:
         window = self.engine.channel.window
         self.plan = blank_plan(window, len(self.batch.x))
         self.engine.channel.dispatch(
-            self.plan, self.batch.ids, (self.batch.x, self.batch.weights), (window.rows, window.weights)
+            self.plan, self.batch.ids, Rows(self.batch.x, self.batch.weights), Rows(window.rows, window.weights)
         )
 
-    def step(self) -> tuple[Tensor, Gradients]:
+    def step(self, schedule: Schedule | None = None) -> tuple[Tensor, Gradients]:
         x, ids, weights, gradient = self.batch
-        manner = Manner("swiglu")
+        manner = Manner("swiglu", schedule=schedule)
         output, saved = self.engine.forward(x, ids, weights, self.experts, manner, keep=True)
         return output, self.engine.backward(saved, gradient, self.experts, manner, of_experts=True)
 

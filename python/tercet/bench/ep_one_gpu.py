@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import random
 import statistics
 from collections.abc import Callable, Iterator, Sequence
@@ -9,17 +10,19 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from tercet.bench import ep_cases
+from tercet.bench import ep_cases, ep_latency, ep_overlap
 from tercet.bench.ep_cases import UNBALANCED, VARIANTS, Routing
 from tercet.bench.ep_layer import Point, Rank
-from tercet.bench.ep_virtual import Arena, VirtualGroup
+from tercet.bench.ep_virtual import Arena, VirtualGroup, refresh
 from tercet.ep._arithmetic import HopperArithmetic, Matrices
 from tercet.ep._engine import Experts
 from tercet.ep._engines import LayerShape
 from tercet.ep._plan import blank_plan
 from tercet.ep._protocol import Call
 from tercet.ep._reference import dense_experts, relative_error
+from tercet.ep._rows import Rows
 from tercet.ep._transport import Step
+from tercet.ep._window import FP8_BLOCK
 
 RANKS = 8
 CHECKED_INNER_SIZE = 64
@@ -49,7 +52,6 @@ class OneGpu:
         self._experts = ep_cases.draw_experts(shape, shape.num_experts // RANKS, _DTYPE, device)
         self._slots = Arena(RANKS, device, aliased=True)
         self._shuffler = random.Random(0)
-        self._noise = torch.randn(1 << 28, dtype=_DTYPE, device=device)
 
     def layer_points(self, routings: Sequence[Routing]) -> Iterator[Point]:
         # The power limit moves the clock by a tenth from one step to the next. So each round times every routing,
@@ -97,6 +99,44 @@ class OneGpu:
                     for rank, ms in zip(ranks, times, strict=True)
                 ]
                 yield min(each, key=lambda movement: movement.bytes / movement.ms)
+
+    def fp8_ms(self, routing: Routing) -> Iterator[tuple[str, float, float]]:
+        """A dispatch of bfloat16 and one of FP8, on the slowest rank."""
+        ranks = self._group(routing, ep_cases.BALANCED, self._batches(routing))
+        window, x = ranks[0].engine.channel.window, ranks[0].batch.x
+        values = x.to(torch.float8_e4m3fn).view(torch.uint8)
+        scales = torch.rand(len(x), x.shape[1] // FP8_BLOCK, device=self._device)
+        outside = [torch.empty_like(rows) for rows in (window.rows, *window.fp8_rows)]
+
+        def dispatch(rank: Rank, is_fp8: bool, plans: bool, zero_copy: bool) -> None:
+            channel, (hidden, ids, weights, _) = rank.engine.channel, rank.batch
+            rows, fp8, fp8_scales = (channel.window.rows, *channel.window.fp8_rows) if zero_copy else outside
+            given = Rows(values, weights, scales) if is_fp8 else Rows(hidden, weights)
+            results = Rows(fp8, channel.window.weights, fp8_scales) if is_fp8 else Rows(rows, channel.window.weights)
+            channel.dispatch(rank.plan, ids if plans else None, given, results)
+
+        for label, plans, zero_copy, limit in (
+            ("zero-copy", False, True, 0),
+            ("zero-copy, with planning", True, True, 0),
+            ("copying, with planning", True, False, 0),
+            (f"zero-copy, {FEW_MULTIPROCESSORS} multiprocessors", False, True, FEW_MULTIPROCESSORS),
+        ):
+            for rank in ranks:
+                rank.engine.channel.multiprocessors = limit
+            calls = [(r, functools.partial(dispatch, r, fp8, plans, zero_copy)) for fp8 in (False, True) for r in ranks]
+            times = self._times(calls)
+            yield label, max(times[:RANKS]), max(times[RANKS:])
+
+    def overlap_timings(self, routing: Routing) -> dict[str, ep_overlap.Timing]:
+        ranks = self._group(routing, ep_cases.BALANCED, self._batches(routing))
+        return ep_overlap.time_schedules(ranks, ep_overlap.schedules_for(ranks[0]), self._repeats)
+
+    def decode_times(self, ranks: int, tokens: int, maxvio: float, seed: int) -> ep_latency.DecodeTimes:
+        """`maxvio` is that of long runs: a short step's is higher by chance."""
+        ids = ep_cases.draw_routing(self._shape, RANKS, maxvio, self._device, seed).ids.flatten(0, 1)
+        steps = ids[torch.arange(2 * ranks * tokens, device=self._device) % len(ids)].view(2, ranks, tokens, -1)
+        experts = Experts(*(x[: self._shape.num_experts // ranks] for x in self._experts))
+        return ep_latency.decode_times(self._shape, steps, experts, Arena(ranks, self._device, aliased=True))
 
     def one_token_us(self, routing: Routing, capacity: int) -> float:
         """Planning, dispatch and combine of one token a rank, in a Buffer made for `capacity`."""
@@ -168,25 +208,27 @@ class OneGpu:
         return [[start.elapsed_time(end) for start, end in pairs] for pairs in events]
 
     def _refresh(self, rank: Rank) -> None:
-        """Products of zeros or NaN run faster, so the rows and slots that absent peers would write get real values.
-        This also empties the cache, and lets the host get ahead."""
-        window = rank.engine.channel.window
-        for pool, matrices in zip(rank.engine.pools, self._experts, strict=False):
-            pool[window.rank, : rank.slots_used] = matrices[: rank.slots_used]
-        for piece in window.rows.view(-1).split(len(self._noise)):
-            piece.copy_(self._noise[: len(piece)])
-        torch.cuda._sleep(1_000_000)
+        refresh(rank)
+        torch.cuda._sleep(1_000_000)  # lets the host get ahead
 
 
 def largest_error(shape: LayerShape, routing: Routing) -> float:
-    """All ranks in lockstep, each with experts of its own but narrow ones, against float64."""
+    """All ranks in lockstep, each with experts of its own but narrow ones, against float64.
+
+    Overlap must change no bit."""
     shape = dataclasses.replace(shape, inner_size=CHECKED_INNER_SIZE)
     batches = [ep_cases.draw_batch(shape, ids, _DTYPE) for ids in routing.ids]
     device = routing.ids.device
     experts = ep_cases.draw_experts(shape, shape.num_experts, _DTYPE, device)
     shares = list(map(Experts, experts.gate_up.chunk(RANKS), experts.down.chunk(RANKS)))
-    steps = VirtualGroup(shape, batches, shares, Arena(RANKS, device)).together(Rank.step)
-    got = [(output, back.hidden, back.weights, *(back.experts or ())) for output, back in steps]
+    group = VirtualGroup(shape, batches, shares, Arena(RANKS, device))
+    got: list[tuple[Tensor, ...]] = []
+    for name, schedule in ep_overlap.schedules_for(group.ranks[0]).items():
+        steps = group.together(functools.partial(Rank.step, schedule=schedule))
+        results = [(output, back.hidden, back.weights, *(back.experts or ())) for output, back in steps]
+        got = got or results
+        if not all(map(torch.equal, itertools.chain(*got), itertools.chain(*results))):
+            raise FloatingPointError(f"the layer is wrong: {name}, its results change")
     x, ids, weights, gradient = map(torch.cat, zip(*batches, strict=True))
     expected = dense_experts(x, ids, weights, *experts, gradient)
     errors = map(relative_error, map(torch.cat, zip(*got, strict=True)), expected)
@@ -196,7 +238,7 @@ def largest_error(shape: LayerShape, routing: Routing) -> float:
 def _dispatch(rank: Rank, outside: Tensor | None) -> None:
     channel = rank.engine.channel
     rows = channel.window.rows if outside is None else outside
-    channel.dispatch(rank.plan, None, (rank.batch.x, rank.batch.weights), (rows, channel.window.weights))
+    channel.dispatch(rank.plan, None, Rows(rank.batch.x, rank.batch.weights), Rows(rows, channel.window.weights))
 
 
 def _combine(rank: Rank, outside: Tensor | None) -> None:

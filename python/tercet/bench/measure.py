@@ -17,10 +17,12 @@ _BURST_CALLS = 20
 _FLUSH_BYTES = 256 << 20  # more than any last-level cache that one process has to itself
 
 
-def median_ms(call: Call, device: torch.device) -> float:
+def median_ms(call: Call, device: torch.device, repeats: int | None = None) -> float:
     """The method of triton.testing.do_bench: warm up, then time calls that each start with a flushed cache."""
     flush = torch.empty(_FLUSH_BYTES // 4, dtype=torch.int32, device=device)
     time_calls = _time_on_gpu if device.type == "cuda" else _time_on_cpu
+    if repeats is not None:
+        return statistics.median(time_calls(call, flush, 1 + repeats)[1:])
     estimate = time_calls(call, flush, 1)[0]  # this call also compiles and tunes, in peers that do
     if device.type == "cuda":
         estimate = statistics.median(time_calls(call, flush, 5))

@@ -4,7 +4,7 @@ import functools
 import sys
 import warnings
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,7 @@ from tercet.ep._geometry import Geometry, real_number, whole_number
 from tercet.ep._group import Group
 from tercet.ep._ordering import Event, HostEvent
 from tercet.ep._plan import MoonEPCommPlan
+from tercet.ep._rows import Rows
 from tercet.ep._transport import Parts
 from tercet.ep._window import alias
 
@@ -25,6 +26,7 @@ PROJECTIONS = ("gate", "up", "down")
 _BACKGROUND_MULTIPROCESSORS = 32
 _B_POSITION = 7
 _Arguments = ParamSpec("_Arguments")
+_Given = TypeVar("_Given", Tensor, Tensor | None)
 
 
 def _pointing_to_b(method: Callable[_Arguments, Event | None]) -> Callable[_Arguments, Event | None]:
@@ -146,7 +148,7 @@ class Buffer:
 
     def dispatch(
         self,
-        hidden_sh: Tensor,
+        hidden_sh: Tensor | tuple[Tensor, Tensor],
         route_weights_sk: Tensor | None = None,
         topk_experts_sk: Tensor | None = None,
         tokens_per_expert: Tensor | None = None,
@@ -159,12 +161,13 @@ class Buffer:
     ) -> tuple[Any, ...]:
         """Returns (rows [NvS, H], their weights or None, cu_seqlens, plan), and an event after them if asynchronous.
 
-        Given a plan it sends the same way again, and cu_seqlens is None."""
-        self._follow(hidden_sh)
+        Given a plan it sends the same way again, and cu_seqlens is None. Tokens of FP8 are a pair, values and scales,
+        and so are their rows."""
+        self._follow(hidden_sh[0] if isinstance(hidden_sh, tuple | list) and hidden_sh else hidden_sh)
         channel = self._live()
         window, g, row = channel.window, channel.geometry, channel.row
         with channel.admitting():
-            hidden = _checks.readable(_checks.tensor("hidden_sh", hidden_sh, ("S", row.width), [row.dtype], row.device))
+            hidden, scales = _checks.tokens(row, hidden_sh)
             _checks.token_count(window, len(hidden), "S", g.tokens)
             pairs = (len(hidden), g.top_k)
             weights = ids = ends = weights_out = None
@@ -182,18 +185,20 @@ class Buffer:
                 ends = torch.empty_like(plan._segment_ends)
             elif _plan.tokens_of(self._checked(plan)) != len(hidden):
                 raise ValueError(f"hidden_sh has {len(hidden)} tokens, but the plan is for {_plan.tokens_of(plan)}")
-            if _overlap(hidden, window.rows):  # peers would overwrite it while it is being sent
-                hidden = hidden.clone()
-            if weights is not None and _overlap(weights, window.weights):
-                weights = weights.clone()
-            rows = alias(window.rows) if zero_copy else torch.empty_like(window.rows)
+            given = Rows(_apart(hidden, window.rows), _apart(weights, window.weights), _apart(scales, window.rows))
+            result_like = alias if zero_copy else torch.empty_like
+            if scales is None:
+                results = Rows(result_like(window.rows), weights_out)
+            else:
+                results = Rows(result_like(window.fp8_rows[0]), weights_out, result_like(window.fp8_rows[1]))
 
         def work() -> None:
-            channel.dispatch(plan, ids, (hidden, weights), (rows, weights_out))
+            channel.dispatch(plan, ids, given, results)
             if ends is not None:
                 ends.copy_(plan._segment_ends)
 
-        event = self._run(work, async_finish, plan, (hidden, weights, ids, rows, weights_out, ends))
+        event = self._run(work, async_finish, plan, (*given, *results, ids, ends))
+        rows = results.values if scales is None else (results.values.view(torch.float8_e4m3fn), results.scales)
         return (rows, weights_out, ends, plan, event) if async_finish else (rows, weights_out, ends, plan)
 
     def combine(
@@ -353,8 +358,11 @@ def _passes_b(arguments: Sequence[object], keywords: Collection[str]) -> bool:
     return hasattr(given, "__index__") and given != dist.GroupMember.NON_GROUP_MEMBER
 
 
-def _overlap(x: Tensor, part: Tensor) -> bool:
-    return x.data_ptr() < part.data_ptr() + part.nbytes and part.data_ptr() < x.data_ptr() + x.nbytes
+def _apart(x: _Given, part: Tensor) -> _Given:
+    """A copy if it lies in that part of the window, where peers would overwrite it while it is being sent."""
+    if x is not None and x.data_ptr() < part.data_ptr() + part.nbytes and part.data_ptr() < x.data_ptr() + x.nbytes:
+        return x.clone()
+    return x
 
 
 def _row_input(name: str, given: object, own: Tensor, is_zero_copy: bool) -> Tensor:

@@ -7,16 +7,17 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from tercet.ep import _native, _plan, _protocol
+from tercet.ep import _native, _plan, _protocol, _rows
 from tercet.ep._distributed import Distributed
 from tercet.ep._errors import CommunicationError, SkippedCallError
 from tercet.ep._group import Group
 from tercet.ep._mapped import PeerMemory, parts_arguments
-from tercet.ep._native import address
+from tercet.ep._native import EVERYTHING, Span
 from tercet.ep._ordering import Streams, Threads
 from tercet.ep._plan import MoonEPCommPlan
 from tercet.ep._planner import Planner
 from tercet.ep._protocol import Call, Fault
+from tercet.ep._rows import Rows
 from tercet.ep._transport import Parts, Step, Transport
 from tercet.ep._wire import Wire
 
@@ -24,12 +25,13 @@ from tercet.ep._wire import Wire
 class Channel:
     """Callers check arguments and allocate results under `admitting`, and make the calls through `order`."""
 
-    def __init__(self, group: Group, transport: Transport, stream_priority: int = 0) -> None:
+    def __init__(self, group: Group, transport: Transport, stream_priority: int = -1) -> None:
         self.group, self.transport, self.window = group, transport, transport.window
         self.geometry, self.row = self.window.geometry, self.window.row
         self.order = Streams(self.row.device, stream_priority) if self.row.device.type == "cuda" else Threads()
         self.planner = Planner(transport.node_starts)
         self.multiprocessors = 0  # for the next call; 0 for all
+        self.spare_ids = 0  # the ids that its callers never see, at the top of the range
         self._failure: BaseException | None = None
 
     @property
@@ -67,6 +69,14 @@ class Channel:
                     self.order.run(lambda: self.transport.refuse(note))
             raise
 
+    @contextlib.contextmanager
+    def confined(self, multiprocessors: int) -> Iterator[None]:
+        before, self.multiprocessors = self.multiprocessors, multiprocessors
+        try:
+            yield
+        finally:
+            self.multiprocessors = before
+
     def leave(self) -> None:
         self.order.finish()
         if not self.is_broken and self.order.lost_error is None and self.group.size > 1:
@@ -80,6 +90,15 @@ class Channel:
         with self._in_step():
             self.order.run(lambda: self.transport.meet(step))
 
+    def share_counts(self, counts: Tensor, *arguments: object) -> Tensor:
+        """Every rank's `counts`, until the next call. The ranks must agree on the `arguments`."""
+        step = Step(Call.prefetch_weight.tag("counts", *arguments), _plan.blank_plan(self.window, 0), is_planning=True)
+        with self._in_step():
+            self.window.publish_counts(counts)
+            self.transport.meet(step)
+        everyone: Tensor = self.window.counts[:, : len(counts)]
+        return everyone
+
     def make_plan(self, step: Step, ids: Tensor, planner: Planner | None = None) -> None:
         _plan.count_pairs(self.window, step.plan, ids)
         self.transport.meet(step)
@@ -89,46 +108,45 @@ class Channel:
         self,
         plan: MoonEPCommPlan,
         ids: Tensor | None,
-        given: tuple[Tensor, Tensor | None],
-        results: tuple[Tensor, Tensor | None],
+        given: Rows,
+        results: Rows,
         planner: Planner | None = None,
+        due: Span = EVERYTHING,
     ) -> None:
-        """With ids it first fills in the plan. The pairs are rows and route weights; a result may be the window's."""
-        window = self.window
-        hidden, weights = given
-        tag = Call.dispatch.tag(ids is None, weights is None, *(planner or self.planner).settings())
-        step = Step(tag, plan, ids is not None, self.multiprocessors)
+        """With ids it first fills in the plan. A result may be the window's. Rows past those `due` are left to
+        `send_more`."""
+        absent = (ids is None, given.weights is None, given.scales is None)
+        tag = Call.dispatch.tag(absent, due, *(planner or self.planner).settings())
+        step = Step(tag, plan, ids is not None, self.multiprocessors, due)
         with self._in_step():
             if ids is None:
                 self.transport.meet(step)
             else:
                 self.make_plan(step, ids, planner)
-            self.transport.send_rows(step, hidden, weights)
-            _native.library().expand_rows(
-                *self._start(),
-                self.row.bytes,
-                _plan.used_rows_address(plan),
-                address(window.links if step.is_planning else plan._links),
-                *map(address, (window.rows, None if weights is None else window.weights, plan._links, *results)),
-            )
+            self.transport.send_rows(step, *given)
+            _rows.expand(self.window, step, results)
         if self.row.device.type == "cpu":
             self._raise_bad_id()
 
+    def send_more(self, plan: MoonEPCommPlan, hidden: Tensor, rows: Tensor, due: Span) -> None:
+        step = Step(Call.dispatch.tag(due), plan, False, self.multiprocessors, due)
+        with self._in_step():
+            self.transport.send_rows(step, hidden, None, None)
+            _rows.expand(self.window, step, Rows(rows))
+
     def combine(
-        self, plan: MoonEPCommPlan, given: tuple[Tensor, Tensor | None], results: tuple[Tensor, Tensor | None]
+        self,
+        plan: MoonEPCommPlan,
+        given: tuple[Tensor, Tensor | None],
+        results: tuple[Tensor, Tensor | None],
+        due: Span = EVERYTHING,
     ) -> None:
-        """What is given may be the window's."""
-        step = Step(Call.combine.tag(given[1] is None), plan, False, self.multiprocessors)
+        """Only the columns that are `due`. What is given may be the window's."""
+        step = Step(Call.combine.tag(given[1] is None, due), plan, False, self.multiprocessors, due)
         with self._in_step():
             if not isinstance(self.transport, PeerMemory):  # a call that is skipped must leave the rows as they were
                 self.transport.meet(step)
-            _native.library().fold_rows(
-                *self._start(),
-                self.row.bytes,
-                _native.ELEMENTS[self.row.dtype],
-                _plan.used_rows_address(plan),
-                *map(address, (plan._links, *given, self.window.rows, self.window.weights)),
-            )
+            _rows.fold(self.window, step, *given)
             if self.maps_memory:
                 self.transport.meet(step)
             self.transport.fetch_rows(step, *results)
@@ -192,7 +210,8 @@ class Channel:
         report = self.window.report
         if report.bad_id_found:
             report.bad_id_found = 0
+            bad_id = report.bad_id - self.spare_ids * (report.bad_id >= 0)
             raise ValueError(
-                f"rank {report.bad_id_rank} sent token {report.bad_id_token} to expert id {report.bad_id}, which is "
-                f"out of range: ids are from 0 to {self.geometry.experts - 1}, or -1 for no expert"
+                f"rank {report.bad_id_rank} sent token {report.bad_id_token} to expert id {bad_id}, which is "
+                f"out of range: ids are from 0 to {self.geometry.experts - self.spare_ids - 1}, or -1 for no expert"
             )

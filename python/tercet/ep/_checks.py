@@ -8,7 +8,7 @@ from torch import Tensor
 from tercet.ep import _native, _sharing
 from tercet.ep._plan import MoonEPCommPlan
 from tercet.ep._transport import Parts
-from tercet.ep._window import RowFormat, Window
+from tercet.ep._window import FP8_BLOCK, RowFormat, Window
 
 GPU_ALIGNMENT = 16  # bytes
 
@@ -42,6 +42,21 @@ def readable(x: Tensor) -> Tensor:
     if x.is_contiguous() and not (x.is_cuda and x.data_ptr() % GPU_ALIGNMENT):
         return x
     return x.clone(memory_format=torch.contiguous_format)
+
+
+def tokens(row: RowFormat, given: object) -> tuple[Tensor, Tensor | None]:
+    """A dispatch's tokens and no scales; or for FP8, their bytes and their scales."""
+    if isinstance(given, Tensor) and given.dtype == torch.float8_e4m3fn:
+        raise TypeError("FP8 tokens need their scales: pass hidden_sh as a tuple (values, scales)")
+    if not isinstance(given, tuple | list):
+        return readable(tensor("hidden_sh", given, ("S", row.width), [row.dtype], row.device)), None
+    if len(given) != 2:
+        raise ValueError(f"as a tuple, hidden_sh must be (values, scales), not {len(given)} items")
+    if row.width % FP8_BLOCK:
+        raise ValueError(f"FP8 tokens have a scale for every {FP8_BLOCK} values, so H cannot be {row.width}")
+    values = tensor("hidden_sh's values", given[0], ("S", row.width), [torch.float8_e4m3fn], row.device)
+    scales = tensor("hidden_sh's scales", given[1], (len(values), row.width // FP8_BLOCK), [torch.float32], row.device)
+    return readable(values.detach().view(torch.uint8)), readable(scales)
 
 
 def row_format(width: int, dtype: torch.dtype, device: torch.device) -> RowFormat:

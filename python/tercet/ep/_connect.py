@@ -46,7 +46,7 @@ def connect(group: Group, geometry: Geometry, row: RowFormat, choice: str) -> Tr
     if device.type == "cuda":
         _warn_of_idle_gpus(group, device)
     if choice != "distributed":
-        nodes = _sharing.find_nodes(group, device) if choice == "auto" else ()
+        nodes = _sharing.find_nodes(group) if choice == "auto" else ()
         try:
             window = Window(geometry, group.rank, row, lambda size: _sharing.share(group, size, device, nodes))
             return Nodes(window, Wire(group, device), nodes) if nodes else mapped(window)

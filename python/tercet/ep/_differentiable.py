@@ -9,6 +9,7 @@ from torch.autograd.function import once_differentiable
 from tercet.ep import _checks
 from tercet.ep._engine import Engine
 from tercet.ep._plan import MoonEPCommPlan, tokens_of
+from tercet.ep._rows import Rows
 from tercet.ep._transport import Parts
 
 
@@ -72,9 +73,9 @@ def _send(
     engine: Engine, plan: MoonEPCommPlan, ids: Tensor | None, hidden: Tensor, weights: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     channel, window = engine.channel, engine.channel.window
-    given, arrived = (_checks.readable(hidden), weights), None if weights is None else window.weights
+    given, arrived = Rows(_checks.readable(hidden), weights), None if weights is None else window.weights
     with engine.lock:
-        channel.order.run(lambda: channel.dispatch(plan, ids, given, (window.rows, arrived)))
+        channel.order.run(lambda: channel.dispatch(plan, ids, given, Rows(window.rows, arrived)))
         used = int(plan._segment_ends[-1])
         return window.rows[:used].clone(), None if arrived is None else arrived[:used].clone()
 

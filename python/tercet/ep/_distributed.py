@@ -54,11 +54,13 @@ class Distributed:
     def leave(self) -> None:
         """A collective cannot be left without waiting, so peers that go on find out at their deadline."""
 
-    def send_rows(self, step: Step, hidden: Tensor, weights: Tensor | None) -> None:
+    def send_rows(self, step: Step, hidden: Tensor, weights: Tensor | None, scales: Tensor | None) -> None:
         window = self.window
         pairs, heads = self._routes(step.plan)
-        tokens = hidden.index_select(0, heads.pairs // step.plan.K)
-        window.rows.index_copy_(0, heads.rows, self._send(heads, tokens, Cargo.rows))
+        tokens = heads.pairs // step.plan.K
+        cargo = [(hidden, window.rows)] if scales is None else zip((hidden, scales), window.fp8_rows, strict=True)
+        for given, target in cargo:
+            target.index_copy_(0, heads.rows, self._send(heads, given.index_select(0, tokens), Cargo.rows))
         if weights is not None:
             window.weights[pairs.rows] = self._send(pairs, weights.view(-1)[pairs.pairs])
         if step.is_planning:

@@ -10,12 +10,12 @@ from typing import Any
 from tercet.ep import _native, _protocol
 
 
-def whole_number(name: str, value: Any, most: int = 2**31 - 1) -> int:
+def whole_number(name: str, value: Any, most: int = 2**31 - 1, *, least: int = 1) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     number = operator.index(value)
-    if not 1 <= number <= most:
-        raise ValueError(f"{name} must be from 1 to {most}, not {number}")
+    if not least <= number <= most:
+        raise ValueError(f"{name} must be from {least} to {most}, not {number}")
     return number
 
 

@@ -16,16 +16,16 @@ class Held:
     ages: Tensor  # the calls since each was used
 
     @classmethod
-    def nothing(cls, ranks: int, slots: int) -> "Held":
-        experts = torch.full((ranks, slots), -1, dtype=torch.int32, device="cpu")
-        return cls(experts, torch.zeros_like(experts))
+    def nothing(cls, ranks: int, slots: int, device: torch.device) -> "Held":
+        with torch.inference_mode(False):  # or it could not be changed outside that mode
+            experts = torch.full((ranks, slots), -1, dtype=torch.int32, device=device)
+            return cls(experts, torch.zeros_like(experts))
 
-    def after(self, plan: MoonEPCommPlan) -> "Held":
-        """The plan's new copies, the busiest first, take the slots that have gone unused for longest."""
-        wanted = plan.experts_to_copy
+    def after(self, wanted: Tensor, load: Tensor) -> "Held":
+        """A plan's new copies, the busiest first, take the slots that have gone unused for longest."""
         is_used = _is_among(self.experts, wanted)
         is_new = (wanted >= 0) & ~_is_among(wanted, self.experts)
-        pairs = torch.where(is_new, plan.load.gather(1, wanted.clamp_min(0).long()), 0)
+        pairs = torch.where(is_new, load.gather(1, wanted.clamp_min(0).long()), 0)
         busiest = pairs.argsort(dim=1, descending=True, stable=True)[:, : self.experts.shape[1]]
         newcomers = wanted.masked_fill(~is_new, -1).gather(1, busiest)
 
@@ -34,6 +34,11 @@ class Held:
         arrivals = torch.empty_like(newcomers).scatter_(1, oldest, newcomers)
         is_replaced = (arrivals >= 0) & ~is_used
         return Held(torch.where(is_replaced, arrivals, self.experts), ages.masked_fill(is_replaced, 0))
+
+    def become(self, other: "Held") -> None:
+        """In place, so that a CUDA graph carries on from its last replay."""
+        self.experts.copy_(other.experts)
+        self.ages.copy_(other.ages)
 
     def arrivals_since(self, before: "Held") -> Tensor:
         return self.experts.masked_fill(self.experts == before.experts, -1)

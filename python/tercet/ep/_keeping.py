@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from tercet.ep._engine import Engine
 from tercet.ep._kept import KeptCopies
+from tercet.ep._watch import WeightWatch
 
-_SAMPLES = 64  # of each matrix
+CHANGED = "the experts' weights changed inside keep_copies; leave it before you change them"
 
 
 class Keeping:
@@ -16,24 +16,24 @@ class Keeping:
 
     def __init__(self) -> None:
         self.slots = 0  # outside a stretch
-        self._marks: list[tuple[int, bytes]] | None = None
+        self._watch = WeightWatch()
+        self._stretches = 0
         self._copies: dict[Engine, KeptCopies] = {}
         self._pools: dict[Engine, list[Tensor]] = {}
 
-    def end(self) -> None:
+    def end(self) -> WeightWatch:
         for copies in self._copies.values():
             copies.is_valid = False  # a backward pass may still have them
-        self.slots, self._marks, self._copies = 0, None, {}
+        self._stretches += bool(self._copies)
+        watch, self.slots, self._watch, self._copies = self._watch, 0, WeightWatch(), {}
+        return watch
 
     def drop_pools(self) -> None:
         self._copies, self._pools = {}, {}
 
     def check_unchanged(self, weights: Sequence[Tensor]) -> None:
-        if self.slots:
-            marks = list(map(_mark, weights))
-            if self._marks not in (None, marks):
-                raise RuntimeError("the experts' weights changed inside keep_copies; leave it before you change them")
-            self._marks = marks
+        if self.slots and self._watch.has_changed(weights):
+            raise RuntimeError(CHANGED)
 
     def copies_for(self, engine: Engine) -> KeptCopies | None:
         """Collective."""
@@ -45,15 +45,5 @@ class Keeping:
                 engine.channel.announce("keep_copies")
                 engine.channel.group.agree("keep_copies", slots=slots)
                 self._pools[engine] = engine.make_pools(slots)
-            self._copies[engine] = KeptCopies(engine.channel, self._pools[engine])
+            self._copies[engine] = KeptCopies(engine.channel, self._pools[engine], self._stretches)
         return self._copies[engine]
-
-
-def _mark(weights: Tensor) -> tuple[int, bytes]:
-    """The version, and a sample of the bits: fused optimisers, FSDP and inference mode write without a new version."""
-    version = 0 if weights.is_inference() else weights._version
-    if not weights.is_cpu:  # no copies are kept there, and the host must not wait
-        return version, b""
-    matrices = weights.detach().flatten(1)
-    sample = matrices[:, :: matrices.shape[1] // _SAMPLES | 1].contiguous()
-    return version, sample.flatten().view(torch.uint8).numpy().tobytes()

@@ -1,8 +1,9 @@
 """One layer's copies of other ranks' experts, for as long as the weights stay as they are."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -13,26 +14,30 @@ from tercet.ep._transport import Parts
 
 
 class KeptCopies:
-    def __init__(self, channel: Channel, pools: Sequence[Tensor]) -> None:
-        """A pool [ranks, slots, ...] for each projection."""
-        self._channel, self._pools = channel, pools
-        self.held = Held.nothing(*pools[0].shape[:2])
+    def __init__(self, channel: Channel, pools: Sequence[Tensor], stretch: int) -> None:
+        """A pool [ranks, slots, ...] for each projection. `stretch` counts the times that the layer has begun anew."""
+        self._channel, self.pools, self.stretch = channel, pools, stretch
+        self.held = Held.nothing(channel.geometry.ranks, pools[0].shape[1], channel.row.device)
         self.is_valid = True
 
-    def lend(self, plan: MoonEPCommPlan, experts: Sequence[Tensor], spare: Sequence[Tensor]) -> list[list[Tensor]]:
-        """For each projection, the matrix of each of the plan's slots. What is not kept goes to the `spare` pools."""
-        held = self.held.after(plan)
-        for table, pools in ((held.arrivals_since(self.held), self._pools), (held.overflow(plan), spare)):
-            if (table >= 0).any():
-                widened = functional.pad(table, (0, plan._geometry.homed - table.shape[1]), value=-1)
-                loans = dataclasses.replace(plan, experts_to_copy=widened)
-                self._channel.lend_experts(loans, list(map(Parts, experts, pools)))
-        self.held = held
+    def admit(
+        self, plan: MoonEPCommPlan, experts: Sequence[Tensor], spare: Sequence[Tensor]
+    ) -> tuple[Tensor, Callable[[], None]]:
+        """For each of the plan's slots, its place among the kept copies or -1; and the call that fills them.
 
-        rank = plan._rank
-        kept = {expert: slot for slot, expert in enumerate(held.experts[rank].tolist())}
-        wanted = [expert for expert in plan.experts_to_copy[rank].tolist() if expert >= 0]
-        return [
-            [pool[rank, kept[expert]] if expert in kept else other[rank, slot] for slot, expert in enumerate(wanted)]
-            for pool, other in zip(self._pools, spare, strict=True)
+        What is not kept goes to the `spare` pools."""
+        held = self.held.after(plan.experts_to_copy, plan.load)
+        loans = [
+            (dataclasses.replace(plan, experts_to_copy=functional.pad(table, (0, gap), value=-1)), pools)
+            for table, pools in ((held.arrivals_since(self.held), self.pools), (held.overflow(plan), spare))
+            for gap in [plan._geometry.homed - table.shape[1]]
+            if table.is_cuda or (table >= 0).any()  # the host does not wait for a GPU
         ]
+        self.held.become(held)
+
+        def lend() -> None:
+            for table, pools in loans:
+                self._channel.lend_experts(table, list(map(Parts, experts, pools)))
+
+        is_there = plan.experts_to_copy[plan._rank, :, None] == held.experts[plan._rank]
+        return torch.where(is_there.any(1), is_there.int().argmax(1), -1).int(), lend

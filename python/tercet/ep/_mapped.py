@@ -38,9 +38,11 @@ class MappedTransport(abc.ABC):
     @abc.abstractmethod
     def meet(self, step: Step) -> None: ...
 
-    def send_rows(self, step: Step, hidden: Tensor, weights: Tensor | None) -> None:
+    def send_rows(self, step: Step, hidden: Tensor, weights: Tensor | None, scales: Tensor | None) -> None:
         links = self.window.pair_links if step.is_planning else None
-        self.traffic.memory[Cargo.rows] += _rows.scatter(self.window, step, step.plan.dst, hidden, weights, links)
+        self.traffic.memory[Cargo.rows] += _rows.scatter(
+            self.window, step, step.plan.dst, hidden, (weights, links), scales
+        )
         self.meet(step)
 
     def fetch_rows(self, step: Step, hidden: Tensor, weights: Tensor | None) -> None:

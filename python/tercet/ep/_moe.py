@@ -16,14 +16,18 @@ from torch.nn import functional
 from tercet.ep import _checks, _native, _plan, _shards
 from tercet.ep._arithmetic import ACTIVATIONS
 from tercet.ep._connect import transport_choice
+from tercet.ep._decoder import Decoder
+from tercet.ep._decoding import Decoding
 from tercet.ep._engine import Engine, Experts, Manner, Saved
-from tercet.ep._engines import LayerShape, find_engine
+from tercet.ep._engines import LayerShape, find_decoder, find_engine
 from tercet.ep._geometry import Geometry, real_number, whole_number
 from tercet.ep._group import Group
-from tercet.ep._keeping import Keeping
+from tercet.ep._keeping import CHANGED, Keeping
+from tercet.ep._overlap import choose_schedule
 from tercet.ep._planner import capacity_for, whole_shares
 
 _LEAST_CAPACITY = 256  # tokens
+_MOST_MULTIPROCESSORS = 64  # about half of an H100's
 _SHARDED = ("gate_up", "down")
 
 
@@ -35,6 +39,9 @@ class MoE(nn.Module):
     """
 
     _shares: tuple[int, ...] = ()
+    _overlap = True
+    _num_sms: int | None = None
+    _decoding: Decoding | None = None
 
     def __init__(
         self,
@@ -51,6 +58,8 @@ class MoE(nn.Module):
         tolerance: float = 0.0,
         timeout: float | None = None,
         transport: str | None = None,
+        overlap: bool = True,
+        num_sms: int | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -74,6 +83,12 @@ class MoE(nn.Module):
         if router and top_k > num_experts:
             raise ValueError(f"the router cannot choose {top_k} of {num_experts} experts")
         self.activation = activation
+        if not isinstance(overlap, bool):
+            raise TypeError(f"overlap must be True or False, not {overlap!r}")
+        if num_sms is not None and not overlap:
+            raise ValueError("num_sms is what overlapped communication may take, so it needs overlap=True")
+        self._overlap = overlap
+        self._num_sms = None if num_sms is None else whole_number("num_sms", num_sms, _MOST_MULTIPROCESSORS)
         self.own_experts = Geometry.of(
             ranks=self._group.size,
             experts=shape.num_experts,
@@ -87,6 +102,7 @@ class MoE(nn.Module):
         self.gate_up = nn.Parameter(torch.empty(count, 2 * inner_size, hidden_size, device=device, dtype=dtype))
         self.down = nn.Parameter(torch.empty(count, hidden_size, inner_size, device=device, dtype=dtype))
         self._engines: dict[tuple[torch.device, torch.dtype, int], Engine] = {}
+        self._decoders: list[Decoder] = []  # the latest, if any
         self._keeping = Keeping()
         self.reset_parameters()
         if self._group.size > 1:
@@ -112,10 +128,11 @@ class MoE(nn.Module):
         return f"{sizes}, own_experts={self.own_experts}, activation={self.activation}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_keeping"} | {"_engines": {}}
+        passing = ("_keeping", "_decoding", "_decoders")
+        return {name: value for name, value in super().__getstate__().items() if name not in passing} | {"_engines": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_keeping": Keeping()})
+        super().__setstate__(state | {"_keeping": Keeping(), "_decoders": []})
 
     @property
     def shares(self) -> tuple[float, ...]:
@@ -157,50 +174,75 @@ class MoE(nn.Module):
 
     def check(self) -> None:
         """Waits for every call so far, and raises the first thing that went wrong."""
-        for engine in self._engines.values():
-            engine.channel.order.finish()
-            engine.channel.check()
+        for channel in [engine.channel for engine in self._engines.values()] + [x.channel for x in self._decoders]:
+            channel.order.finish()
+            channel.check()
 
     def _run(self, x: Tensor, ids: Tensor | None, weights: Tensor | None) -> Tensor:
         shape, device = self._shape, self.gate_up.device
         casts = device.type != "meta" and torch.is_autocast_enabled(device.type)
         dtype = torch.get_autocast_dtype(device.type) if casts else self.gate_up.dtype
         leading = x.shape[:-1] if isinstance(x, Tensor) else torch.Size()
+        if decoding := self._decoding:
+            decoder = decoding.decoder_for(dtype, device, lambda: self._find_decoder(decoding, dtype))
+            with decoder.lock, decoder.channel.admitting():
+                _checks.token_count(
+                    decoder.channel.window, leading.numel(), "LowLatency's max_tokens", decoding.max_tokens
+                )
+                tensors = self._checked(x, ids, weights, dtype, casts)
+                decoding.admit(tensors, (self.gate_up, self.down))
+            return decoding.forward(self.activation, *tensors).view(x.shape)
+
         engine = self._engine_for(dtype, leading.numel())
-        manner = Manner(self.activation, self._shares, self._keeping.copies_for(engine))
+        schedule = choose_schedule(engine.channel, shape.inner_size, self._num_sms) if self._overlap else None
+        manner = Manner(self.activation, self._shares, self._keeping.copies_for(engine), schedule)
         with engine.lock, engine.channel.admitting():
-            _checks.tensor("x", x, (*leading, shape.hidden_size), None if casts else [dtype], device)
             _checks.token_count(
                 engine.channel.window, leading.numel(), "max_tokens", shape.max_tokens or leading.numel()
             )
-            if ids is None and weights is None:
-                ids, weights = self.route(x)
-            ids = _checks.tensor("expert_ids", ids, (*leading, shape.top_k), [torch.int32, torch.int64], device)
-            weights = _checks.tensor("route_weights", weights, ids.shape, None, device)
-            if ids.dtype == torch.int64:  # wrapping could turn a bad id into a good one
-                ids = ids.clamp(-(2**31), 2**31 - 1).int()
-            count, width, inner = len(self.own_experts), shape.hidden_size, shape.inner_size
-            tensors = (
-                x.to(dtype).reshape(-1, width),
-                weights.float().reshape(-1, shape.top_k),
-                _checks.tensor("gate_up", self.gate_up, (count, 2 * inner, width), None, device).to(dtype),
-                _checks.tensor("down", self.down, (count, width, inner), None, device).to(dtype),
-            )
+            tensors = self._checked(x, ids, weights, dtype, casts)
             self._keeping.check_unchanged((self.gate_up, self.down))
         keep = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-        result: Tensor = _Experts.apply(engine, manner, keep, ids.reshape(-1, shape.top_k), *tensors)
+        result: Tensor = _Experts.apply(engine, manner, keep, *tensors)
         # FSDP loses its backward hook if an output that counts as a view is then changed in place.
         output: Tensor = torch.ops.aten._unsafe_view(result, x.shape)
         return output
+
+    def _checked(
+        self, x: Tensor, ids: Tensor | None, weights: Tensor | None, dtype: torch.dtype, casts: bool
+    ) -> tuple[Tensor, ...]:
+        """The ids, the tokens, the route weights and the experts, as an engine takes them."""
+        shape, device = self._shape, self.gate_up.device
+        leading = x.shape[:-1] if isinstance(x, Tensor) else torch.Size()
+        _checks.tensor("x", x, (*leading, shape.hidden_size), None if casts else [dtype], device)
+        if ids is None and weights is None:
+            ids, weights = self.route(x)
+        ids = _checks.tensor("expert_ids", ids, (*leading, shape.top_k), [torch.int32, torch.int64], device)
+        weights = _checks.tensor("route_weights", weights, ids.shape, None, device)
+        if ids.dtype == torch.int64:  # wrapping could turn a bad id into a good one
+            ids = ids.clamp(-(2**31), 2**31 - 1).int()
+        count, width, inner = len(self.own_experts), shape.hidden_size, shape.inner_size
+        return (
+            ids.reshape(-1, shape.top_k),
+            x.to(dtype).reshape(-1, width),
+            weights.float().reshape(-1, shape.top_k),
+            _checks.tensor("gate_up", self.gate_up, (count, 2 * inner, width), None, device).to(dtype),
+            _checks.tensor("down", self.down, (count, width, inner), None, device).to(dtype),
+        )
+
+    def _find_decoder(self, decoding: Decoding, dtype: torch.dtype) -> Decoder:
+        """Collective."""
+        shape, device = dataclasses.replace(self._shape, max_tokens=decoding.max_tokens), self.gate_up.device
+        settings = {"activation": self.activation, "dtype": dtype, "device": device.type, "slots": decoding.slots}
+        self._group.agree("LowLatency's first call", **dataclasses.asdict(shape), **settings, period=decoding.period)
+        row = _checks.row_format(shape.hidden_size, dtype, _native.resolve_device(device))
+        self._decoders = [find_decoder(self._group, shape, row, decoding.slots)]
+        return self._decoders[0]
 
     def _engine_for(self, dtype: torch.dtype, tokens: int) -> Engine:
         # Alone and with no limit, capacities double. The smaller engines stay, since a CUDA graph may use them.
         most = self._shape.max_tokens or max(_LEAST_CAPACITY, 1 << (tokens - 1).bit_length())
         capacity = capacity_for(most, self._shares)
-        if self._shares:
-            _native.require_cpu("MoE.shares", self.gate_up.device)
-        if self._keeping.slots and self._group.size > 1:
-            _native.require_cpu("keep_copies", self.gate_up.device)
         key = (self.gate_up.device, dtype, capacity)
         if key not in self._engines:
             if self._group.size > 1 and any(other != capacity for *_, other in self._engines):
@@ -208,7 +250,7 @@ class MoE(nn.Module):
             # If the peers have a channel already, that is where they wait to hear of a bad type.
             older = next(iter(self._engines.values()), None)
             settings = {"activation": self.activation, "dtype": dtype, "device": self.gate_up.device.type}
-            settings["shares"] = self.shares
+            settings |= {"shares": self.shares, "overlap": self._overlap, "has num_sms": self._num_sms is not None}
             if older is None:
                 self._group.agree("MoE's first call", **dataclasses.asdict(self._shape), **settings)
             with older.channel.admitting() if older else contextlib.nullcontext():
@@ -232,11 +274,7 @@ def keep_copies(model: nn.Module, slots: int = 4) -> Iterator[None]:
 
     Its plans then use those before they make new ones. All ranks must enter and leave at the same calls."""
     slots = whole_number("slots", slots)
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    layers = [module._keeping for module in model.modules() if isinstance(module, MoE)]
-    if not layers:
-        raise ValueError(f"this {type(model).__name__} has no tercet.ep.MoE layer")
+    layers = [layer._keeping for layer in layers_of(model)]
     if any(layer.slots for layer in layers):
         raise RuntimeError("a layer of this model is inside keep_copies already")
     for layer in layers:
@@ -244,8 +282,18 @@ def keep_copies(model: nn.Module, slots: int = 4) -> Iterator[None]:
     try:
         yield
     finally:
-        for layer in layers:
-            layer.end()
+        watches = [layer.end() for layer in layers]
+    if any(watch.settle() for watch in watches):
+        raise RuntimeError(CHANGED)
+
+
+def layers_of(model: nn.Module) -> list[MoE]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    layers = [module for module in model.modules() if isinstance(module, MoE)]
+    if not layers:
+        raise ValueError(f"this {type(model).__name__} has no tercet.ep.MoE layer")
+    return layers
 
 
 # The lazy form, since importing the compiler takes a second.
@@ -263,7 +311,7 @@ class _Experts(torch.autograd.Function):
         if keep:
             ctx.engine, ctx.manner, ctx.plan = engine, manner, saved.plan
             # Activation checkpointing makes the rows anew, and with other copies held, by another plan.
-            plan = _plan.memory_of(saved.plan) if hidden.is_cpu else None
+            plan = _plan.memory_of(saved.plan)
             ctx.save_for_backward(plan, saved.rows, saved.weights, saved.gate_up, *tensors[-2:])
         return result
 
@@ -272,7 +320,7 @@ class _Experts(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         engine: Engine = ctx.engine
         plan, (memory, *tensors) = ctx.plan, ctx.saved_tensors
-        if memory is not None and memory[-1] != plan._stamp:
+        if not engine.channel.transport.uses_collectives or memory[-1] != plan._stamp:  # which keeps its routes
             plan = _plan.blank_plan(engine.channel.window, _plan.tokens_of(plan), memory)
         with engine.lock, torch.autocast(gradient.device.type, enabled=False):
             with engine.channel.admitting():

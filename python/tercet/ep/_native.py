@@ -4,6 +4,7 @@ import contextlib
 import functools
 from pathlib import Path
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,9 +18,23 @@ _AMPERE = (8, 0)
 _FUNCTIONS = (
     *("has_cuda", "measure", "granularity", "allocate_shareable", "map_shareable"),
     *("gpu_barrier", "arrive", "wait_for_peers", "conclude"),
-    *("count_pairs", "place_pairs", "place_in_cluster", "scatter_rows", "expand_rows", "fold_rows", "gather_rows"),
+    *("count_pairs", "place_pairs", "scatter_rows", "expand_rows", "fold_rows", "gather_rows"),
     *("lend_experts", "collect_gradients", "clear_slots", "grouped_product", "gated_activation"),
+    *("post_tokens", "open_inbox", "answer_tokens"),
 )
+
+
+class Span(NamedTuple):
+    """From `first` up to but without `last`."""
+
+    first: int
+    last: int
+
+    def times(self, unit: int) -> "Span":
+        return Span(*(min(end * unit, EVERYTHING.last) for end in self))
+
+
+EVERYTHING = Span(0, 2**31 - 1)
 
 
 @functools.cache
@@ -45,11 +60,6 @@ def launch(device: torch.device, multiprocessors: int = 0) -> tuple[int, int, in
 def using(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """The library makes a call's GPU the current one. This puts the caller's back."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
-
-
-def require_cpu(feature: str, device: torch.device) -> None:
-    if device.type != "cpu":
-        raise NotImplementedError(f"{feature} is offered only on the CPU, not on {device}")
 
 
 def resolve_device(device: torch.device | str | int | None) -> torch.device:

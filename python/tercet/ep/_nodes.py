@@ -44,17 +44,18 @@ class Nodes(Distributed):
         self._node = self._node_of[window.rank]
         self._relays = [node[(window.rank - node_starts[self._node]) % len(node)] for node in nodes]
 
-    def send_rows(self, step: Step, hidden: Tensor, weights: Tensor | None) -> None:
+    def send_rows(self, step: Step, hidden: Tensor, weights: Tensor | None, scales: Tensor | None) -> None:
         window, way = self.window, self._crossings(step.plan)
         links = window.pair_links[: step.plan.N].view_as(way.near) if step.is_planning else None
 
         def cross(data: Tensor, cargo: Cargo) -> Tensor:
             return self._wire.exchange("dispatch", data.index_select(0, way.tokens), way.sent, way.received, cargo)
 
-        moved = _rows.scatter(window, step, way.near, hidden, weights, links)
-        arrived = cross(hidden, Cargo.rows)
+        moved = _rows.scatter(window, step, way.near, hidden, (weights, links), scales)
+        arrived, their_scales = cross(hidden, Cargo.rows), None if scales is None else cross(scales, Cargo.rows)
         of_pairs = [None if data is None else cross(data, Cargo.control) for data in (weights, links)]
-        self.traffic.memory[Cargo.rows] += moved + _rows.scatter(window, step, way.relayed, arrived, *of_pairs)
+        moved += _rows.scatter(window, step, way.relayed, arrived, of_pairs, their_scales)
+        self.traffic.memory[Cargo.rows] += moved
         self._finish(step)
 
     def fetch_rows(self, step: Step, hidden: Tensor, weights: Tensor | None) -> None:

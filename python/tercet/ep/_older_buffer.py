@@ -1,17 +1,20 @@
 """MoonEP's older interface, in which one tensor holds all E experts and then B slots."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn import functional
 
 from tercet.ep import _checks, _native, _sharing
 from tercet.ep._buffer import PROJECTIONS, Buffer
 from tercet.ep._channel import Channel
 from tercet.ep._geometry import whole_number
+from tercet.ep._native import address
 from tercet.ep._older_planner import OlderPlanner
 from tercet.ep._ordering import Event
 from tercet.ep._plan import MoonEPCommPlan
@@ -38,13 +41,10 @@ class OlderBuffer(Buffer):
         **keywords: Any,
     ) -> None:
         super().__init__(S, H, K, E, num_ep_ranks, num_sms, token_padding, group, *others, **keywords)
-        self._may_move = False
         homed = self._geometry.homed
         self._group.agree("Buffer()", B=homed if B is None else B)
         self._slots = homed if B is None else whole_number("B", B, _MOST_SLOTS)
-        channel = self._live()
-        _native.require_cpu("MoonEP's older interface, which B selects,", channel.row.device)
-        channel.planner = OlderPlanner(channel.transport.node_starts, slots=self._slots)
+        self._choose_planner()
         self._ctx = {"NvS": self._geometry.rows}  # vLLM reads it
 
     def prefetch_weight(  # type: ignore[override]
@@ -67,11 +67,24 @@ class OlderBuffer(Buffer):
         tensors = [self._full(name, given[name]) for name in [n for n in names if given[n] is not None] or names[:1]]
 
         def work() -> None:
-            experts = plan.experts_to_copy[channel.window.rank].tolist()
+            if channel.row.device.type == "cpu":  # where a tensor may be strided
+                copies = [pair for pair in enumerate(plan.experts_to_copy[plan._rank].tolist()) if pair[1] >= 0]
+                for full, (slot, expert) in itertools.product(tensors, copies):
+                    full[plan.E + slot] = full[expert]
+                return
+            # As one rank that owns all experts, and lends them to itself.
+            table = functional.pad(plan.experts_to_copy[plan._rank], (0, plan.E), value=-1)
+            alone = dataclasses.replace(channel.geometry, ranks=1, experts=len(table))
+            start = (
+                *_native.launch(channel.row.device, channel.multiprocessors),
+                *alone.arguments,
+                0,
+                address(channel.window.header),
+            )
             for full in tensors:
-                for slot, expert in enumerate(experts):
-                    if expert >= 0:
-                        full[plan.E + slot] = full[expert]
+                _native.library().lend_experts(
+                    *start, address(table), full[0].nbytes, address(full), address(full[plan.E]), 0
+                )
 
         return self._run(work, async_finish, plan, tensors)
 
@@ -90,6 +103,14 @@ class OlderBuffer(Buffer):
         given = locals()
         names = [(f"full_{x}_grad", f"{x}_reduce_buffer") for x in PROJECTIONS]
         return self._move_parts(self._reduce, plan, async_finish, names, given, _native.ELEMENTS)
+
+    def _follow(self, first_tokens: object) -> None:
+        super()._follow(first_tokens)
+        self._choose_planner()
+
+    def _choose_planner(self) -> None:
+        channel = self._live()
+        channel.planner = OlderPlanner(channel.transport.node_starts, slots=self._slots)
 
     def _reduce(
         self, channel: Channel, plan: MoonEPCommPlan, parts: Sequence[Parts], *, pools_are_shared: bool
@@ -116,4 +137,6 @@ class OlderBuffer(Buffer):
                 f"{name} is from create_nvl_dist_tensor, which could not map every rank's experts; pass a tensor "
                 "that holds them all, or use the interface without B"
             )
+        if full.is_cuda and not full.is_contiguous():
+            raise ValueError(f"{name} must be contiguous")
         return full.detach()

@@ -1,7 +1,8 @@
 """Runs a channel's calls one at a time, wherever the caller is and whether or not it waits."""
 
 import concurrent.futures
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 import torch
@@ -57,6 +58,16 @@ class Streams:
             event: torch.cuda.Event = self._side.record_event()
             return event
 
+    @contextlib.contextmanager
+    def forked(self) -> Iterator[contextlib.AbstractContextManager[object]]:
+        """Within a call. It gives a context whose work runs beside the current stream's, until both are done."""
+        current = torch.cuda.current_stream()
+        self._side.wait_stream(current)
+        try:
+            yield torch.cuda.stream(self._side)
+        finally:
+            current.wait_stream(self._side)
+
     def finish(self) -> None:
         torch.cuda.synchronize(self._device)  # a graph's replay may be on any stream
 
@@ -97,6 +108,11 @@ class Threads:
         self._worker = self._worker or concurrent.futures.ThreadPoolExecutor(1, "tercet-ep")
         self._last = self._worker.submit(attempt)
         return HostEvent(self._last)
+
+    @contextlib.contextmanager
+    def forked(self) -> Iterator[contextlib.AbstractContextManager[object]]:
+        """The processor that would move the rows is the one that multiplies them, so they take turns."""
+        yield contextlib.nullcontext()
 
     def finish(self) -> None:
         if self._last is not None:

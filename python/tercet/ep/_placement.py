@@ -30,7 +30,7 @@ def plan(
     fraction. Expert e's home is rank e // ceil(experts / ranks). Counts on a GPU are planned there, to the same result.
 
     With `ranks_per_node`, few experts leave their node. `shares` has a number for each rank, and its total is in that
-    proportion. `held` is an earlier `experts_to_copy`, whose copies are used first. These three are planned on the CPU.
+    proportion. `held` is an earlier `experts_to_copy`, whose copies are used first.
     """
     counts = _checked("counts", counts)
     if (counts < 0).any():
@@ -40,17 +40,20 @@ def plan(
         raise ValueError("counts must add up to less than 2**31")
     ranks, experts = counts.shape
     geometry = Geometry.of(ranks=ranks, experts=experts, tokens=0, top_k=1, padding=1, tolerance=tolerance)
+    device = _native.resolve_device(counts.device)
     planner = Planner(
         () if ranks_per_node is None else even_nodes(ranks, whole_number("ranks_per_node", ranks_per_node)),
         whole_shares(shares, ranks),
-        None if held is None else _checked_copies(geometry, held),
+        None if held is None else _checked_copies(geometry, held).to(device),
     )
-    device = _native.resolve_device(counts.device if planner.is_plain else "cpu")
     with _native.using(device):
         window = planning_window(geometry, 0, device)
         window.counts[:, :experts] = counts
         result = planner.blank_plan(window, 0)
         planner.place(window, result, None)
+        if device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
+            planner.warn_if_even(window)
         load, copies = (x.to(counts.device, torch.int64) for x in (result.load, result.experts_to_copy))
         return Placement(load, copies, int((copies >= 0).sum()))
 

@@ -1,6 +1,7 @@
 """What a plan depends on besides the counts: the ranks' nodes and shares, and the copies that they hold."""
 
 import dataclasses
+import functools
 import math
 import warnings
 import zlib
@@ -24,16 +25,18 @@ _HEADROOM_STEPS = 4  # so that a small change of shares seldom needs a new recei
 class Planner:
     node_starts: tuple[int, ...] = ()  # each node's first rank, then the number of ranks; empty for one node
     shares: tuple[int, ...] = ()  # empty if they are equal
-    held: Tensor | None = None  # int32 [ranks, slots]
+    held: Tensor | None = None  # int32 [ranks, slots], on the plan's device
+    stretch: int = 0  # names what is held, where the host cannot read it
 
     @property
     def is_plain(self) -> bool:
-        """Only then can a GPU plan."""
         return not self.node_starts and not self.shares and self.held is None
 
     def settings(self) -> tuple[object, ...]:
         """What could differ between ranks, and must not."""
-        return self.shares if self.held is None else (*self.shares, zlib.crc32(repr(self.held.tolist()).encode()))
+        if self.held is None:
+            return self.shares
+        return self.shares, self.stretch if self.held.is_cuda else zlib.crc32(repr(self.held.tolist()).encode())
 
     def slots_and_segments(self, geometry: Geometry) -> tuple[int, int]:
         return geometry.homed, 2 * geometry.homed
@@ -45,23 +48,33 @@ class Planner:
         """Fills in the plan, once the window has every rank's counts."""
         self._solve(window, plan, ids, window.links)
 
+    def warn_if_even(self, window: Window) -> None:
+        """Of the plans that the device has made so far."""
+        if window.report.plan_is_even:
+            window.report.plan_is_even = 0
+            if self.shares:
+                cause = "their shares need more copies than a rank has slots"
+                warnings.warn(f"tercet.ep gave all ranks the same load, as {cause}", stacklevel=1)
+
     def _solve(self, window: Window, plan: MoonEPCommPlan, ids: Tensor | None, row_links: Tensor) -> None:
         tables = (plan.load, plan.experts_to_copy, plan._segment_ends, plan.zero_fill_ranges, plan.remote_stats)
         arrays = (ids, plan.dst, window.scratch, window.counts, *tables, plan._stamp, window.pair_links, row_links)
         start = (*_native.launch(window.row.device), *window.member, _plan.tokens_of(plan))
-        arguments = (*start, *map(address, arrays), window.report_address)
+        cluster = self._cluster(plan.R, window.row.device)
+        _native.library().place_pairs(*start, *map(address, arrays), window.report_address, *cluster)
+        self.warn_if_even(window)
+
+    def _cluster(self, ranks: int, device: torch.device) -> tuple[int, ...]:
         if self.is_plain:
-            _native.library().place_pairs(*arguments)
-            return
-        starts, shares = (
-            torch.tensor(numbers, dtype=torch.int32, device="cpu")
-            for numbers in (self.node_starts or (0, plan.R), self.shares or (1,) * plan.R)
-        )
+            return (0,) * 5
+        starts, shares = self.node_starts or (0, ranks), self.shares or (1,) * ranks
         held = (0, 0) if self.held is None else (self.held.shape[1], address(self.held))
-        fits = _native.library().place_in_cluster(*arguments, len(starts) - 1, address(starts), address(shares), *held)
-        if not fits and self.shares:
-            message = "tercet.ep gave all ranks the same load, as their shares need more copies than a rank has slots"
-            warnings.warn(message, stacklevel=1)
+        return len(starts) - 1, address(_on_device(starts, device)), address(_on_device(shares, device)), *held
+
+
+@functools.cache  # for good, since a CUDA graph may read it
+def _on_device(numbers: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.tensor(numbers, dtype=torch.int32, device=device)
 
 
 def whole_shares(given: Any, ranks: int) -> tuple[int, ...]:

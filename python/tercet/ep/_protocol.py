@@ -49,6 +49,7 @@ class Report(ctypes.Structure):
         ("bad_id_rank", ctypes.c_int32),
         ("bad_id_token", ctypes.c_int32),
         ("bad_id", ctypes.c_int32),
+        ("plan_is_even", ctypes.c_int32),
         ("missing", ctypes.c_uint8 * 256),
         ("note", ctypes.c_char * NOTE_BYTES),
     )
@@ -81,7 +82,7 @@ def mismatch(other: int, their_tag: int, rank: int, our_tag: int) -> Communicati
         message = (
             f"rank {other} and rank {rank} disagree on the arguments of {ours.name}: all ranks must pass the same "
             "step's plan or none, the same optional tensors, and weights of the same shapes and types; and their "
-            "layers must have the same shares, and enter keep_copies together"
+            "layers must have the same shares and overlap, and enter keep_copies together"
         )
     else:
         message = f"rank {other} called {theirs.name} while rank {rank} called {ours.name}"

@@ -32,10 +32,8 @@ def granularity(device: torch.device) -> int:
         return int(_native.library().granularity(_native.index_of(device)))
 
 
-def find_nodes(group: Group, device: torch.device) -> tuple[int, ...]:
+def find_nodes(group: Group) -> tuple[int, ...]:
     """Collective. The first rank of each run of ranks on one machine, then their number; or empty for one level."""
-    if device.type != "cpu":
-        return ()
     hosts = group.gather("finding the nodes", _host())
     starts = [rank for rank, host in enumerate(hosts) if rank == 0 or host != hosts[rank - 1]]
     return (*starts, group.size) if 1 < len(starts) < group.size else ()

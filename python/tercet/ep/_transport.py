@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from tercet.ep._native import EVERYTHING, Span
 from tercet.ep._plan import MoonEPCommPlan
 from tercet.ep._traffic import Traffic
 from tercet.ep._window import Window
@@ -25,6 +26,9 @@ class Step(NamedTuple):
     plan: MoonEPCommPlan
     is_planning: bool = False  # the plan is still blank
     multiprocessors: int = 0  # 0 for all
+    due: Span = (
+        EVERYTHING  # a dispatch's rows, or a combine's columns; only a transport without collectives splits them
+    )
 
 
 class Transport(Protocol):
@@ -47,8 +51,9 @@ class Transport(Protocol):
     def leave(self) -> None:
         """Tells the peers, without waiting for them, that no more calls will come."""
 
-    def send_rows(self, step: Step, hidden: Tensor, weights: Tensor | None) -> None:
-        """To the windows: each token's heads, each pair's weight, and when planning, its link."""
+    def send_rows(self, step: Step, hidden: Tensor, weights: Tensor | None, scales: Tensor | None) -> None:
+        """To the windows: each token's heads, each pair's weight, and when planning, its link. With scales, the tokens
+        are bytes of FP8."""
 
     def fetch_rows(self, step: Step, hidden: Tensor, weights: Tensor | None) -> None:
         """From the windows: the sum of each token's heads, and each pair's weight."""

@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from tercet.ep import _protocol
 from tercet.ep._geometry import Geometry
+
+FP8_BLOCK = 128  # values that share a scale
 
 _ALIGNMENT = 1024  # bytes
 
@@ -37,7 +40,7 @@ class Window:
             (row.dtype, (geometry.rows, row.width)),
         )
         sizes = [math.prod(shape) * dtype.itemsize for dtype, shape in parts]
-        rooms = [-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes]
+        rooms = list(map(aligned, sizes))
         memory = allocate(sum(rooms))
         is_private = len(memory) == 1
         own = memory[0 if is_private else rank]
@@ -47,6 +50,8 @@ class Window:
             piece[:size].view(dtype).view(shape)
             for piece, size, (dtype, shape) in zip(own[: sum(rooms)].split(rooms), sizes, parts, strict=True)
         )
+        counts_at = rooms[0]
+        self._all_counts = memory[:, counts_at : counts_at + sizes[1]].view(torch.int32).unflatten(1, self.counts.shape)
         if is_private:
             self.header.zero_()
 
@@ -59,9 +64,24 @@ class Window:
         self.report = _protocol.Report.from_address(self.report_address)
         self.member = (*geometry.arguments, rank, self.header.data_ptr())
 
+    @functools.cached_property
+    def fp8_rows(self) -> tuple[Tensor, Tensor]:
+        """Bytes [rows, width] and float32 scales, in the memory of `rows`."""
+        count, width = self.rows.shape
+        values, rest = self.rows.view(-1).view(torch.uint8).tensor_split([count * width])
+        return values.view(count, width), rest.view(torch.float32)[: count * width // FP8_BLOCK].view(count, -1)
+
+    def publish_counts(self, counts: Tensor) -> None:
+        """Into every window that it can reach."""
+        self._all_counts[:, self.rank, : len(counts)] = counts
+
     def peers(self, part: Tensor) -> tuple[int, int]:
         """Where rank 0's `part` is, and the bytes from each rank's to the next."""
         return part.data_ptr() - self.rank * self._stride, self._stride
+
+
+def aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
 def alias(part: Tensor) -> Tensor:

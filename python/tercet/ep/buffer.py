@@ -68,7 +68,7 @@ def create_nvl_dist_tensor(
     size = first * math.prod(rest) * dtype.itemsize
     if size >= 2**56:
         raise ValueError(f"a chunk of {size} bytes is more than any machine can map")
-    nodes = _sharing.find_nodes(ranks, device)
+    nodes = _sharing.find_nodes(ranks)
     try:
         memory = _sharing.share(ranks, size, device, nodes, local_first=local_first)
         if nodes:

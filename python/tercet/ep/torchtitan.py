@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from tercet.ep import _checks, _native, _plan
+from tercet.ep import _checks, _plan
 from tercet.ep._connect import transport_choice
 from tercet.ep._differentiable import Borrow, Combine, Dispatch
 from tercet.ep._engine import Engine
@@ -99,7 +99,6 @@ class TokenDispatcher(BaseEPTokenDispatcher):  # type: ignore[misc]
 
     def _engine_for(self, x: Tensor) -> Engine:
         if x.dtype not in self._engines:
-            _native.require_cpu("tercet.ep.torchtitan", x.device)
             group, (width, inner) = Group(self.ep_mesh.get_group(), None, None), self._expert_sizes()
             sizes = (width, inner, self.num_experts, self.top_k, self._max_tokens)
             shape = LayerShape(*sizes, self._tolerance, transport_choice(None))

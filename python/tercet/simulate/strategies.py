@@ -109,7 +109,9 @@ class Balanced:
     def __init__(self, setting: Setting) -> None:
         self._setting = setting
         ranks, slots = setting.cluster.ranks, min(setting.spare_slots, setting.homed)
-        self._held = Held.nothing(ranks, slots) if slots and ranks > 1 and not setting.is_training else None
+        self._held = (
+            Held.nothing(ranks, slots, torch.device("cpu")) if slots and ranks > 1 and not setting.is_training else None
+        )
 
     def decide(self, ids: Sequence[Tensor]) -> Decision:
         setting, cluster, before = self._setting, self._setting.cluster, self._held
@@ -130,7 +132,7 @@ class Balanced:
         if before is None:  # lent for each pass, and then their gradients come home
             calls = [self._links(plan.experts_to_copy)] * (3 if setting.is_training else 1)
             return Decision(destinations, calls, shared_slots=shared_slots)
-        self._held = held = before.after(plan)
+        self._held = held = before.after(plan.experts_to_copy, plan.load)
         calls = [self._links(table) for table in (held.arrivals_since(before), held.overflow(plan)) if table.max() >= 0]
         return Decision(destinations, calls, own_slots=held.experts.shape[1], shared_slots=shared_slots)
 

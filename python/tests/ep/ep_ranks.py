@@ -47,6 +47,7 @@ GLOO = Backend("cpu", "distributed")
 NODES = Backend("cpu", "nodes")  # of two ranks each
 PEER = Backend("cuda", "peer")
 NCCL = Backend("cuda", "distributed", "nccl")
+GPU_NODES = Backend("cuda", "nodes", "nccl")
 GPU_OVER_GLOO = Backend("cuda", "distributed")
 
 
@@ -95,7 +96,7 @@ def _be_rank(rank, count, folder, backend, function, arguments):
     try:
         torch.set_num_threads(1)
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        if backend == NODES:
+        if backend.transport == "nodes":
             _sharing._host = lambda: f"machine {rank // 2}"
             warnings.filterwarnings("ignore", message="only this node's chunks")
         if backend.device == "cuda":

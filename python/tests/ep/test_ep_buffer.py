@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ep_cases import CASES, Case, experts_of_segments, make_pool
-from ep_ranks import GLOO, GPU_OVER_GLOO, NCCL, NODES, PEER, SHARED, on, on_each_device, run_ranks
+from ep_ranks import GLOO, GPU_NODES, GPU_OVER_GLOO, NCCL, NODES, PEER, SHARED, on, on_each_device, run_ranks
 
 from tercet import ep
 from tercet.ep import _sharing
@@ -130,8 +130,9 @@ def test_every_case_lands_in_its_rows_and_comes_back(backend, ranks):
 
 
 @pytest.mark.parametrize("ranks", [3, 4])
-def test_they_do_so_across_nodes(ranks):
-    run_ranks(ranks, NODES, run_table)
+@on(NODES, GPU_NODES)
+def test_they_do_so_across_nodes(backend, ranks):
+    run_ranks(ranks, backend, run_table)
 
 
 @on(SHARED, GLOO, PEER, NCCL, GPU_OVER_GLOO)
@@ -188,7 +189,7 @@ def move_weights_of_several_cases(rank, backend):
         move_weights(rank, backend, case, asynchronous=index % 2 == 1)
 
 
-@on(SHARED, GLOO, NODES, PEER, NCCL)
+@on(SHARED, GLOO, NODES, PEER, NCCL, GPU_NODES)
 def test_weights_reach_their_slots_and_gradients_come_home(backend):
     run_ranks(4, backend, move_weights_of_several_cases)
 

@@ -292,7 +292,7 @@ def pass_bad_arguments(rank, backend):
         ),
         "hidden_sh must be torch.bfloat16, not torch.float32": lambda: buffer.dispatch(x.float(), None, ids),
         r"hidden_sh must be \[S, 128\], not \[4, 64\]": lambda: buffer.dispatch(x[:, :64], None, ids),
-        "hidden_sh must be a tensor, not tuple": lambda: buffer.dispatch((x, x), None, ids),
+        "hidden_sh must be a tensor, not dict": lambda: buffer.dispatch({}, None, ids),
         "hidden_sh must be on": lambda: buffer.dispatch(x.to("meta"), None, ids),
         "topk_experts_sk must be a tensor, not None": lambda: buffer.dispatch(x),
         "route_weights_sk must be torch.float32": lambda: buffer.dispatch(x, ids, ids),

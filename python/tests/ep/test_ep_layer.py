@@ -6,7 +6,18 @@ import pytest
 import torch
 import torch.distributed as dist
 from ep_cases import CASES, Case, make_pool
-from ep_ranks import GLOO, NCCL, NODES, PEER, SHARED, fill_new_tensors_with_nan, on, on_each_device, run_ranks
+from ep_ranks import (
+    GLOO,
+    GPU_NODES,
+    NCCL,
+    NODES,
+    PEER,
+    SHARED,
+    fill_new_tensors_with_nan,
+    on,
+    on_each_device,
+    run_ranks,
+)
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -71,7 +82,7 @@ def test_the_output_and_every_gradient_match_a_dense_layer(backend, ranks):
     run_ranks(ranks, backend, compare_all_cases, usual_type(backend.device))
 
 
-@on(GLOO, NODES, NCCL)
+@on(GLOO, NODES, NCCL, GPU_NODES)
 def test_they_match_over_torch_distributed(backend):
     run_ranks(3, backend, compare_all_cases, usual_type(backend.device))
 

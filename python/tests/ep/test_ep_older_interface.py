@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ep_cases import CASES, make_pool
-from ep_ranks import GLOO, NODES, SHARED, fill_new_tensors_with_nan, on, run_ranks
+from ep_ranks import GLOO, NCCL, NODES, PEER, SHARED, fill_new_tensors_with_nan, on, run_ranks
 
 from tercet import ep
 from tercet.ep.buffer import create_nvl_dist_tensor, get_vmm_granularity
@@ -30,8 +30,11 @@ def train_linear_experts(rank, backend, case, slots):
     ranks, homed = len(case.tokens), math.ceil(case.experts / len(case.tokens))
     buffer = case.buffer(backend, B=slots, dtype=torch.float32)
     slots = slots or homed
-    inputs = [case.inputs(source, torch.float32) for source in range(ranks)]
-    inputs = [((4 * x).round(), ids, (4 * weights).ceil()) for x, ids, weights in inputs]
+    with torch.device("cpu"):
+        inputs = [case.inputs(source, torch.float32) for source in range(ranks)]
+    inputs = [
+        [t.to(backend.device) for t in ((4 * x).round(), ids, (4 * weights).ceil())] for x, ids, weights in inputs
+    ]
     x, ids, weights = inputs[rank]
     full = torch.full((case.experts + slots, case.width), math.nan)
     full[: case.experts] = torch.arange(case.experts)[:, None] + torch.arange(case.width) % 3
@@ -52,7 +55,7 @@ def train_linear_experts(rank, backend, case, slots):
     assert torch.equal(output, x * (full[ids.clamp_min(0)] * returned[..., None]).sum(1))
 
     gradient = torch.zeros_like(full).index_add_(0, segments, weighted)
-    pool = make_pool((slots, case.width), torch.float32, rank, ranks, "cpu")
+    pool = make_pool((slots, case.width), torch.float32, rank, ranks, backend.device)
     pool[rank] = gradient[case.experts :]
     if slots < homed:
         with pytest.raises(ValueError, match=f"B must be {homed} or more"):
@@ -67,12 +70,13 @@ def train_linear_experts(rank, backend, case, slots):
 
 def run_table(rank, backend):
     fill_new_tensors_with_nan()
+    torch.set_default_device(backend.device)
     for index, case in enumerate(CASES):
         for slots in (None, (1, 40)[index % 2]):
             train_linear_experts(rank, backend, case.for_ranks(dist.get_world_size()), slots)
 
 
-@on(SHARED, GLOO, NODES)
+@on(SHARED, GLOO, NODES, PEER, NCCL)
 def test_rows_slots_and_gradients_are_where_moonep_has_them(backend):
     run_ranks(4 if backend == SHARED else 3, backend, run_table)
 

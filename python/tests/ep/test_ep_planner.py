@@ -161,6 +161,21 @@ def test_the_gpu_makes_the_same_plans(tolerance):
         assert torch.equal(got.experts_to_copy.cpu(), expected.experts_to_copy), index
 
 
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:tercet.ep gave all ranks the same load")
+@pytest.mark.parametrize("tolerance", [0.0, 0.02])
+def test_the_gpu_makes_the_same_plans_for_a_cluster(tolerance):
+    large = [(8, 384), (64, 896), (256, 896), (200, 4096)]
+    for seed, sizes in enumerate([*large, *large, *[()] * 200]):
+        before = draw_counts(seed, *sizes)
+        counts = (before * 2 * torch.rand(before.shape, generator=torch.Generator().manual_seed(seed))).long()
+        options = {"ranks_per_node": (8, 3, 2, None)[seed % 4]}
+        options["shares"] = [2 + rank % 3 for rank in range(len(counts))] if seed % 3 == 0 else None
+        options["held"] = ep.plan(before, tolerance).experts_to_copy if seed % 8 >= 4 else None
+        expected, got = (ep.plan(x, tolerance, **options) for x in (counts, counts.cuda()))
+        assert torch.equal(got.load.cpu(), expected.load), seed
+
+
 def crossings(placement, ranks_per_node):
     """How often an expert has to leave its node."""
     table = placement.experts_to_copy

@@ -7,19 +7,31 @@ import pytest
 import torch
 import torch.distributed as dist
 from ep_cases import Case
-from ep_ranks import GLOO, NODES, SHARED, fill_new_tensors_with_nan, on, run_ranks
+from ep_ranks import GLOO, GPU_NODES, NODES, PEER, SHARED, fill_new_tensors_with_nan, on, run_ranks
 from torch.utils.checkpoint import checkpoint
 
 from tercet import ep
-from tercet.ep._reference import dense_experts
+from tercet.ep._reference import dense_experts, relative_error
 from tercet.ep._traffic import Cargo
 
 CASE = Case("skewed", (48, 48, 48, 48), experts=16, width=32)
 
 
-def make_layer(**options):
+def make_layer(device="cpu", **options):
     torch.manual_seed(0)
-    return ep.MoE(CASE.width, 16, CASE.experts, CASE.top_k, max(CASE.tokens), router=False, **options)
+    sizes = (CASE.width, 16, CASE.experts, CASE.top_k, max(CASE.tokens))
+    return ep.MoE(*sizes, router=False, device=device, dtype=type_on(device), **options)
+
+
+def type_on(device):
+    return torch.float32 if str(device) == "cpu" else torch.bfloat16
+
+
+def assert_close(got, expected):
+    if got.is_cpu:
+        torch.testing.assert_close(got, expected.float())
+    else:
+        assert relative_error(got, expected.double()) <= 7e-3
 
 
 def expert_bytes(layer):
@@ -30,22 +42,25 @@ def expert_bytes(layer):
     return int(total)
 
 
-def batches(shift):
-    return [(x, (ids + shift) % CASE.experts, w) for x, ids, w in (CASE.inputs(r, torch.float32) for r in range(4))]
+def batches(shift, device="cpu"):
+    inputs = (CASE.inputs(rank, type_on(device)) for rank in range(4))
+    return [[t.to(device) for t in (x, (ids + shift) % CASE.experts, weights)] for x, ids, weights in inputs]
 
 
 def start_pass(rank, layer, shift, call=None):
     """Returns a function that runs the backward pass and compares all with a dense layer, and the plan."""
-    x, ids, weights = batches(shift)[rank]
+    device = layer.down.device
+    x, ids, weights = batches(shift, device)[rank]
     output = (call or layer)(x.requires_grad_(), ids, weights)
 
     def finish():
-        whole, everyone = make_layer(num_ep_ranks=1), [torch.cat(parts) for parts in zip(*batches(shift), strict=True)]
+        whole = make_layer(device, num_ep_ranks=1)
+        everyone = [torch.cat(parts) for parts in zip(*batches(shift, device), strict=True)]
         expected = dense_experts(*everyone, whole.gate_up, whole.down, everyone[0])
         wanted = (expected.output, expected.x_gradient, expected.gate_up_gradient, expected.down_gradient)
         results = (output, *torch.autograd.grad(output, (x, layer.gate_up, layer.down), x.detach()))
         for got, all_ranks in zip(results, wanted, strict=True):
-            torch.testing.assert_close(got, all_ranks.chunk(4)[rank].float())
+            assert_close(got, all_ranks.chunk(4)[rank])
 
     return finish, output.grad_fn.next_functions[0][0].plan
 
@@ -59,11 +74,11 @@ def give_shares(rank, backend):
         finish()
         loads.append(plan.load.sum(1).tolist())
         with pytest.raises(ValueError, match="max_tokens is 48"):
-            layer(torch.ones(49, CASE.width))
+            layer(layer.down.new_ones(49, CASE.width))
     return loads
 
 
-@on(SHARED, NODES)
+@on(SHARED, NODES, PEER, GPU_NODES)
 def test_each_rank_computes_its_share(backend):
     for loads in run_ranks(4, backend, give_shares):
         assert loads == [[144, 144, 72, 216], [180, 180, 180, 36], [144] * 4]
@@ -109,18 +124,26 @@ def test_a_change_on_one_rank_that_needs_new_memory_is_named_and_can_be_undone(b
 def keep(rank, backend):
     fill_new_tensors_with_nan()
     layer = make_layer(**backend.options)
+    inputs = batches(0, backend.device)[rank]
     with torch.no_grad(), ep.keep_copies(layer):
-        first = layer(*batches(0)[rank])
-        lent = expert_bytes(layer)
-        torch.testing.assert_close(layer(*batches(0)[rank]), first)
-        assert expert_bytes(layer) == lent > 0
+        first = layer(*inputs)
+        if backend.device == "cpu":
+            lent = expert_bytes(layer)
+            assert_close(layer(*inputs), first)
+            assert expert_bytes(layer) == lent > 0
+        else:  # its kernels count no bytes, so the copies are spoilt, and must stay so
+            for pool in next(iter(layer._keeping._pools.values())):
+                pool[rank] = torch.nan
+            spoilt = layer(*inputs).isnan().sum()
+            dist.all_reduce(spoilt)
+            assert spoilt > 0
     with torch.no_grad():
         layer.down *= 2
         with ep.keep_copies(layer):
-            torch.testing.assert_close(layer(*batches(0)[rank]), 2 * first)
+            assert_close(layer(*inputs), 2 * first)
             layer.down /= 2
             with pytest.raises(RuntimeError, match="weights changed inside keep_copies"):
-                layer(*batches(0)[rank])
+                layer(*inputs)
 
     for slots in (1, 3):  # too few, so some are evicted and some never kept
         with ep.keep_copies(layer, slots):
@@ -131,7 +154,7 @@ def keep(rank, backend):
         passes[-1]()
 
 
-@on(SHARED, GLOO, NODES)
+@on(SHARED, GLOO, NODES, PEER, GPU_NODES)
 def test_kept_copies_are_not_sent_again_and_change_no_result(backend):
     run_ranks(4, backend, keep)
 
@@ -168,6 +191,15 @@ def test_keep_copies_sees_each_way_of_changing_the_weights(mode, change):
             change(layer)
             with pytest.raises(RuntimeError, match="weights changed"):
                 layer(*batches(0)[0])
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_quiet_change_shows_by_the_end_of_the_block():
+    layer, inputs = make_layer("cuda"), batches(0, "cuda")[0]
+    with pytest.raises(RuntimeError, match="weights changed"), ep.keep_copies(layer):  # noqa: PT012
+        layer(*inputs)
+        layer.down.data.neg_()
+        layer(*inputs)
 
 
 def test_keep_copies_does_not_nest():
