@@ -10,14 +10,22 @@ import torch
 import torch.distributed as dist
 
 from tercet import launch, machine
-from tercet.bench import ep_cases, ep_one_gpu, measure
+from tercet.bench import ep_cases, ep_latency, ep_one_gpu, measure
 from tercet.bench.ep_layer import Point
+from tercet.bench.ep_overlap import IN_TURN
 from tercet.bench.ep_processes import Processes
-from tercet.bench.ep_report import NVLINK_BYTES_PER_MS, draw_chart, print_layer, print_table
+from tercet.bench.ep_report import (
+    NVLINK_BYTES_PER_MS,
+    draw_chart,
+    draw_timelines,
+    print_layer,
+    print_overlap,
+    print_table,
+)
 from tercet.ep._engines import LayerShape
 
 _ERROR_LIMIT = 1e-2
-_DECODE_CAPACITY = 128
+_DECODE_CASES = ((8, 1), (8, 16), (8, 128), (32, 128))  # ranks, and tokens on each
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,7 +128,10 @@ def _run_virtual(name: str, shape: LayerShape, device: torch.device, options: Op
     )
     print_table(
         ("Buffer for", "one token a rank, there and back, us"),
-        ((f"{n:,} tokens", f"{gpu.one_token_us(routings[0], n):.1f}") for n in (_DECODE_CAPACITY, shape.max_tokens)),
+        (
+            (f"{n:,} tokens", f"{gpu.one_token_us(routings[0], n):.1f}")
+            for n in (ep_latency.DECODE_TOKENS, shape.max_tokens)
+        ),
     )
     print_table(
         ("grouped product, TFLOP/s", "outputs", "inputs' gradient", "weights' gradient"),
@@ -128,4 +139,48 @@ def _run_virtual(name: str, shape: LayerShape, device: torch.device, options: Op
     )
     points = list(gpu.layer_points(routings))
     print_layer(points)
+    print(f"From here on, maxvio is {routings[1].maxvio:.1f} unless a table says otherwise.\n")
+    _print_fp8(gpu, routings[1])
+    _print_overlap(gpu, routings[1], name, options.chart)
+    _print_decoding(gpu, options.seed)
+    _print_planning(shape, device, options.seed)
     return points
+
+
+def _print_fp8(gpu: ep_one_gpu.OneGpu, routing: ep_cases.Routing) -> None:
+    print_table(
+        ("dispatch", "bfloat16 ms", "FP8 ms", "times as fast"),
+        ((how, f"{wide:.3f}", f"{fp8:.3f}", f"{wide / fp8:.2f}") for how, wide, fp8 in gpu.fp8_ms(routing)),
+    )
+
+
+def _print_overlap(gpu: ep_one_gpu.OneGpu, routing: ep_cases.Routing, name: str, chart: Path) -> None:
+    timings = {weights: gpu.overlap_timings(routing, on_zeros=weights == "zero") for weights in ("random", "zero")}
+    print_overlap(timings)
+    shown = [timing for timing in timings["random"].values() if timing.reserved or timing.name == IN_TURN]
+    title = f"{name}: one virtual rank's forward and backward pass"
+    draw_timelines(chart.with_stem(f"{chart.stem}-{name}-timeline"), title, shown)
+
+
+def _print_decoding(gpu: ep_one_gpu.OneGpu, seed: int) -> None:
+    print("Decoding, as CUDA graphs, in us: with a plan at each call, and with LowLatency.")
+    calls = ("exchange: planned", "LowLatency", "layer: planned", "LowLatency, no copies", "LowLatency")
+    print_table(
+        ("ranks", "tokens", "maxvio", *calls, "copies"),
+        (
+            [f"{number:,.0f}" for number in (ranks, tokens, maxvio, *gpu.decode_times(ranks, tokens, maxvio, seed))]
+            for ranks, tokens in _DECODE_CASES
+            for maxvio in ((1, 20) if tokens == ep_latency.DECODE_TOKENS else (1,))
+        ),
+    )
+
+
+def _print_planning(shape: LayerShape, device: torch.device, seed: int) -> None:
+    print("Planning, from ids to destinations, as a CUDA graph, in us. Popularities are log-normal with a sigma of 1.")
+    print_table(
+        ("ranks", "one node", f"nodes of {ep_latency.RANKS_PER_NODE}", f"and {ep_latency.HELD_SLOTS} kept copies"),
+        (
+            (str(ranks), *(f"{us:.0f}" for us in ep_latency.planning_us(shape, ranks, device, seed)))
+            for ranks in ep_latency.PLANNED_RANKS
+        ),
+    )

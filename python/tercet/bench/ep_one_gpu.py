@@ -127,8 +127,13 @@ class OneGpu:
             times = self._times(calls)
             yield label, max(times[:RANKS]), max(times[RANKS:])
 
-    def overlap_timings(self, routing: Routing) -> dict[str, ep_overlap.Timing]:
+    def overlap_timings(self, routing: Routing, *, on_zeros: bool) -> dict[str, ep_overlap.Timing]:
+        """With weights of zero the products draw less power, so the clock does not fall when more runs at once."""
         ranks = self._group(routing, ep_cases.BALANCED, self._batches(routing))
+        if on_zeros:
+            zeros = Experts(*map(torch.zeros_like, self._experts))
+            for rank in ranks:
+                rank.experts = zeros
         return ep_overlap.time_schedules(ranks, ep_overlap.schedules_for(ranks[0]), self._repeats)
 
     def decode_times(self, ranks: int, tokens: int, maxvio: float, seed: int) -> ep_latency.DecodeTimes:

@@ -19,7 +19,7 @@ from tercet.ep._overlap import Schedule, choose_schedule
 
 ALONE, IN_TURN = "arithmetic alone", "in turn"
 
-_RESERVED_MULTIPROCESSORS = 16
+_RESERVED_MULTIPROCESSORS = (32, 16)
 _ARITHMETIC = ("grouped_product", "activate")
 
 
@@ -38,6 +38,7 @@ class Timing:
     """A layer's forward and backward pass, as the mean over the ranks."""
 
     name: str
+    reserved: int | None  # multiprocessors, if it overlaps
     rounds_ms: list[float]
     timeline: list[Kernel]  # of one step, on the rank that lends the most
 
@@ -64,16 +65,21 @@ def hidden_part(alone: Timing, in_turn: Timing, overlapped: Timing) -> tuple[flo
 
 def schedules_for(rank: Rank) -> dict[str, Schedule | None]:
     choose = functools.partial(choose_schedule, rank.engine.channel, rank.engine.inner_width)
-    names = {None: "overlapped", _RESERVED_MULTIPROCESSORS: f"overlapped, num_sms={_RESERVED_MULTIPROCESSORS}"}
-    return {IN_TURN: None} | {name: schedule for count, name in names.items() if (schedule := choose(count))}
+    return {IN_TURN: None} | {f"overlapped on {n}": found for n in _RESERVED_MULTIPROCESSORS if (found := choose(n))}
+
+
+def in_turn_on(multiprocessors: int) -> str:
+    return f"{IN_TURN} on {multiprocessors}"
 
 
 def time_schedules(ranks: Sequence[Rank], schedules: dict[str, Schedule | None], rounds: int) -> dict[str, Timing]:
-    """Steps follow each other without a pause, as in training, so the GPU stays at its power limit."""
+    """Steps follow each other without a pause, as in training."""
     refresh(ranks[0])
     saved = _saved_by(ranks[0])
     steps: dict[str, Callable[[Rank], object]] = {ALONE: functools.partial(_arithmetic_alone, saved=saved)}
     steps |= {name: functools.partial(Rank.step, schedule=schedule) for name, schedule in schedules.items()}
+    for count in (schedule.multiprocessors for schedule in schedules.values() if schedule):
+        steps[in_turn_on(count)] = functools.partial(_confined_step, multiprocessors=count)
     times: dict[str, list[float]] = {name: [] for name in steps}
     shuffler = random.Random(0)
     for _ in range(1 + rounds):
@@ -84,7 +90,15 @@ def time_schedules(ranks: Sequence[Rank], schedules: dict[str, Schedule | None],
             times[name].append(statistics.mean(start.elapsed_time(end) for start, end in pairs))
     lender = max(ranks, key=lambda rank: int(rank.plan.remote_stats[1]))
     lender.engine.channel.check()
-    return {name: Timing(name, times[name][1:], _timeline(step, lender)) for name, step in steps.items()}
+    reserved = {name: schedule.multiprocessors for name, schedule in schedules.items() if schedule}
+    return {
+        name: Timing(name, reserved.get(name), times[name][1:], _timeline(step, lender)) for name, step in steps.items()
+    }
+
+
+def _confined_step(rank: Rank, multiprocessors: int) -> None:
+    with rank.engine.channel.confined(multiprocessors):
+        rank.step()
 
 
 def _timed(step: Callable[[Rank], object], rank: Rank) -> tuple[torch.cuda.Event, torch.cuda.Event]:

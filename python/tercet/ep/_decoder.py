@@ -14,7 +14,7 @@ from tercet.ep._channel import Channel
 from tercet.ep._engine import Experts, make_pools
 from tercet.ep._inboxes import Inboxes
 from tercet.ep._planner import Planner
-from tercet.ep._routes import COUNT_SCALE, Routes
+from tercet.ep._routes import Routes, mean_call
 from tercet.ep._rows import Rows
 from tercet.ep._transport import Parts
 
@@ -90,7 +90,7 @@ class Decoder:
         if not replicas.pools:
             return
         routes, (pairs, calls) = replicas.routes, replicas.seen.tensor_split([-1])
-        counts = self.channel.share_counts((pairs * COUNT_SCALE + calls // 2) // calls.clamp_min(1), sends_all)
+        counts = self.channel.share_counts(mean_call(pairs, calls), sends_all)
         replicas.seen.zero_()
         table = routes.table.clone()
         arrivals = routes.rebalance(counts, self.channel.transport.node_starts)

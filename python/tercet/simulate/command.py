@@ -16,7 +16,7 @@ from tercet.ep._trace import Routing, read_trace
 from tercet.simulate import report, routing
 from tercet.simulate.cluster import Cluster, read_cluster
 from tercet.simulate.costs import Cost, Layer, cost_of
-from tercet.simulate.strategies import STRATEGIES, Setting, Strategy
+from tercet.simulate.strategies import Setting, Strategy, strategies_for
 
 _STEPS, _SKEW, _DRIFT = 12, 1.0, 0.02
 
@@ -41,10 +41,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def simulate(calls: Iterable[Routing], setting: Setting, layer: Layer) -> report.Steps:
-    layers: dict[int, dict[str, Strategy]] = collections.defaultdict(
-        lambda: {name: make(setting) for name, make in STRATEGIES.items()}
-    )
-    steps: report.Steps = {name: {} for name in STRATEGIES}
+    layers: dict[int, dict[str, Strategy]] = collections.defaultdict(lambda: strategies_for(setting))
+    steps: report.Steps = {name: {} for name in strategies_for(setting)}
     for step, its_calls in itertools.groupby(calls, lambda call: call.step):
         costs: dict[str, list[Cost]] = collections.defaultdict(list)
         for call in its_calls:

@@ -76,7 +76,7 @@ def draw(path: Path, steps: Steps, setting: Setting) -> None:
     figure, cluster = Figure(figsize=(12, 6), layout="constrained"), setting.cluster
     figure.suptitle(f"{LABEL}: one layer on {cluster.nodes} x {cluster.ranks_per_node} ranks, {_passes(setting)}")
     for panel, (label, value) in zip(figure.subplots(2, 3).flat, _PANELS.items(), strict=True):
-        for (name, costs), marker in zip(steps.items(), "s^o", strict=True):
+        for (name, costs), marker in zip(steps.items(), "s^oD", strict=False):
             panel.plot(list(costs), list(map(value, costs.values())), marker=marker, markersize=3, label=name)
         panel.set(xlabel="step", title=label, ylim=(0, 1.1 * panel.get_ylim()[1]))
         panel.xaxis.set_major_locator(MaxNLocator(integer=True))

@@ -1,19 +1,21 @@
-"""Three ways to place one layer's pairs. Each is called with the layer's steps in order."""
+"""Ways to place one layer's pairs. Each is called with the layer's steps in order."""
 
 import dataclasses
 import heapq
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from tercet.ep import _plan
+from tercet.ep._arithmetic import HOPPER_PADDING
 from tercet.ep._geometry import Geometry
 from tercet.ep._held import Held
 from tercet.ep._placement import even_nodes, planning_window
 from tercet.ep._planner import Planner
 from tercet.ep._protocol import NOWHERE
+from tercet.ep._routes import Routes, mean_call
 from tercet.simulate.cluster import Cluster
 from tercet.simulate.links import Links, count_values, expert_links, look_up
 
@@ -130,19 +132,45 @@ class Balanced:
 
         shared_slots = setting.homed * (cluster.ranks > 1)
         if before is None:  # lent for each pass, and then their gradients come home
-            calls = [self._links(plan.experts_to_copy)] * (3 if setting.is_training else 1)
+            calls = [_copy_links(setting, plan.experts_to_copy)] * (3 if setting.is_training else 1)
             return Decision(destinations, calls, shared_slots=shared_slots)
         self._held = held = before.after(plan.experts_to_copy, plan.load)
-        calls = [self._links(table) for table in (held.arrivals_since(before), held.overflow(plan)) if table.max() >= 0]
+        tables = (held.arrivals_since(before), held.overflow(plan))
+        calls = [_copy_links(setting, table) for table in tables if table.max() >= 0]
         return Decision(destinations, calls, own_slots=held.experts.shape[1], shared_slots=shared_slots)
 
-    def _links(self, table: Tensor) -> Links:
-        copies = ((e, e // self._setting.homed, rank) for rank, row in enumerate(table.tolist()) for e in row if e >= 0)
-        return expert_links(self._setting.cluster, copies)
+
+class Routed:
+    """The routes of `LowLatency`, which follow the load of the last period."""
+
+    def __init__(self, setting: Setting, least_rows: int = HOPPER_PADDING) -> None:
+        self._setting, ranks = setting, setting.cluster.ranks
+        self._slots = min(setting.spare_slots, setting.homed) * (ranks > 1)
+        self._routes = Routes(ranks, setting.experts, self._slots, least_rows, torch.device("cpu"))
+        self._history: list[Tensor] = []
+
+    def decide(self, ids: Sequence[Tensor]) -> Decision:
+        setting, cluster, migration = self._setting, self._setting.cluster, None
+        if len(self._history) == setting.period:
+            counts = mean_call(torch.stack(self._history).sum(0), torch.tensor(setting.period))
+            if self._slots and counts.any():
+                nodes = even_nodes(cluster.ranks, cluster.ranks_per_node)
+                migration = _copy_links(setting, self._routes.rebalance(counts, nodes))
+            self._history = []
+        self._history.append(count_values(ids, setting.experts))
+        seats = (self._routes.seats_of(own, rank) for rank, own in enumerate(ids))
+        return Decision([own // (setting.homed + self._slots) for own in seats], (), migration, own_slots=self._slots)
 
 
-STRATEGIES: dict[str, Callable[[Setting], Strategy]] = {
-    "no balancing": Unbalanced,
-    "periodic": Periodic,
-    "Tercet": Balanced,
-}
+def strategies_for(setting: Setting) -> dict[str, Strategy]:
+    always: dict[str, Strategy] = {
+        "no balancing": Unbalanced(setting),
+        "periodic": Periodic(setting),
+        "Tercet": Balanced(setting),
+    }
+    return {**always, **({} if setting.is_training else {"LowLatency": Routed(setting)})}
+
+
+def _copy_links(setting: Setting, table: Tensor) -> Links:
+    copies = ((e, e // setting.homed, rank) for rank, row in enumerate(table.tolist()) for e in row if e >= 0)
+    return expert_links(setting.cluster, copies)

@@ -46,6 +46,7 @@ SHARED = Backend("cpu", "shared")
 GLOO = Backend("cpu", "distributed")
 NODES = Backend("cpu", "nodes")  # of two ranks each
 PEER = Backend("cuda", "peer")
+PEER_BESIDE_NCCL = Backend("cuda", "peer", "nccl")
 NCCL = Backend("cuda", "distributed", "nccl")
 GPU_NODES = Backend("cuda", "nodes", "nccl")
 GPU_OVER_GLOO = Backend("cuda", "distributed")

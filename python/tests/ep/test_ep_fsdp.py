@@ -1,9 +1,11 @@
 """Four ranks as two groups that each share out the experts, under FSDP2, as large trainers lay them out."""
 
+import warnings
+
 import pytest
 import torch
 import torch.distributed as dist
-from ep_ranks import SHARED, run_ranks
+from ep_ranks import PEER_BESIDE_NCCL, SHARED, on, run_ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -47,16 +49,18 @@ def train(model, batches):
 
 
 def compare(rank, backend):
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replica", "experts"))
-    model, whole = make_model(group=mesh["experts"].get_group()), make_model(num_ep_ranks=1)
+    device = backend.device
+    warnings.filterwarnings("ignore", ".*one expert at a time")  # float32, for a close comparison
+    mesh = init_device_mesh(device, (2, 2), mesh_dim_names=("replica", "experts"))
+    model, whole = make_model(group=mesh["experts"].get_group()), make_model(num_ep_ranks=1).to(device)
     for block in model:
         # The experts' gradients are sums over their group already, so the mean is over all ranks.
         fully_shard(block.experts, mesh=mesh["replica"]).set_gradient_divide_factor(RANKS)
         block.experts.set_force_sum_reduction_for_comms(True)  # Gloo has no scaled sum
-        fully_shard(block, mesh=init_device_mesh("cpu", (RANKS,)))
-    fully_shard(model, mesh=init_device_mesh("cpu", (RANKS,)))
+        fully_shard(block, mesh=init_device_mesh(device, (RANKS,)))
+    fully_shard(model, mesh=init_device_mesh(device, (RANKS,)))
 
-    batches = torch.randn(3, 2, RANKS, TOKENS, WIDTH)  # steps, micro-batches
+    batches = torch.randn(3, 2, RANKS, TOKENS, WIDTH).to(device)  # steps, micro-batches
     losses = train(model, batches[:, :, rank])
     dist.all_reduce(losses)
     torch.testing.assert_close(losses / RANKS, train(whole, batches))
@@ -66,11 +70,12 @@ def compare(rank, backend):
             sharded.full_tensor(), expected[own.start : own.stop] if "experts" in name else expected
         )
     (engine,) = model[0].experts._engines.values()
-    return sum(engine.channel.transport.traffic.memory.values())
+    return engine.channel.maps_memory and bool(engine.pools[0].any())  # so experts were copied
 
 
-def test_a_subgroup_trains_under_fsdp2_with_checkpointing_and_two_micro_batches_in_flight():
-    assert all(run_ranks(RANKS, SHARED, compare))
+@on(SHARED, PEER_BESIDE_NCCL)
+def test_a_subgroup_trains_under_fsdp2_with_checkpointing_and_two_micro_batches_in_flight(backend):
+    assert all(run_ranks(RANKS, backend, compare))
 
 
 def test_a_weight_whose_memory_was_freed_is_refused():

@@ -11,8 +11,8 @@ from tercet.ep._trace import TraceWriter, read_trace
 from tercet.ep._traffic import Cargo
 from tercet.simulate import command, routing
 from tercet.simulate.cluster import Cluster, read_cluster
-from tercet.simulate.costs import Layer
-from tercet.simulate.strategies import Periodic, Setting
+from tercet.simulate.costs import Layer, cost_of
+from tercet.simulate.strategies import Periodic, Routed, Setting
 
 EXPERTS, LAYER = 16, Layer(32, 16, element_bytes=4)
 
@@ -52,6 +52,25 @@ def test_its_bytes_are_those_that_the_transports_count(backend, cluster):
     counted = torch.tensor(run_ranks(4, backend, count_real_bytes)).sum(0)
     assert counted.tolist() == torch.tensor(modelled).cumsum(0).tolist()
     assert (counted[-1] > 0).tolist() == [cluster[0] > 1] * 2 + [cluster[1] > 1] * 2
+
+
+def count_decoding_bytes(rank, backend):
+    layer = ep.MoE(*LAYER[:2], EXPERTS, 3, 40, router=False, **backend.options)
+    with torch.no_grad(), ep.LowLatency(layer, 40, slots=1, period=2):
+        for ids in (call.ids[rank] for call in calls()):
+            layer(torch.ones(len(ids), LAYER.hidden_size), ids, torch.ones(ids.shape))
+    traffic = layer._decoders[0].channel.transport.traffic
+    experts = traffic.network[Cargo.experts] + traffic.memory[Cargo.experts]
+    return [traffic.network[Cargo.rows], traffic.memory[Cargo.rows], experts]
+
+
+def test_its_bytes_in_decoding_are_those_that_the_transports_count():
+    setting = Setting(Cluster(2, 2), EXPERTS, False, 1, 2, 0.0)
+    strategy = Routed(setting, least_rows=1)  # as on the CPU
+    costs = (cost_of(strategy.decide(call.ids), setting, LAYER) for call in calls())
+    modelled = torch.tensor([[x.network_row_bytes, x.node_row_bytes, x.migration_bytes] for x in costs]).sum(0)
+    assert torch.tensor(run_ranks(4, NODES, count_decoding_bytes)).sum(0).tolist() == modelled.tolist()
+    assert modelled.all()
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ep_cases import Case
-from ep_ranks import SHARED, run_ranks
+from ep_ranks import PEER_BESIDE_NCCL, SHARED, on, run_ranks
 
 from tercet.ep._reference import dense_experts, relative_error
 
@@ -45,7 +45,9 @@ def all_to_all_of_uneven_lists(outputs, inputs, group):
 
 
 def compare(rank, backend):
-    dist.all_to_all = all_to_all_of_uneven_lists
+    device = backend.device
+    if backend.process_group == "gloo":
+        dist.all_to_all = all_to_all_of_uneven_lists
     sys.path.insert(0, str(PEER))
     import torch_remat
     from torch.distributed.device_mesh import init_device_mesh
@@ -53,14 +55,16 @@ def compare(rank, backend):
 
     from tercet.ep.torchtitan import TokenDispatcher
 
-    dense, sparse = (init_device_mesh("cpu", (2,), mesh_dim_names=(name,)) for name in ("dp", "ep"))
+    dense, sparse = (init_device_mesh(device, (2,), mesh_dim_names=(name,)) for name in ("dp", "ep"))
     set_spmd_meshes(dense_mesh=dense, sparse_mesh=sparse, dense_sp_enabled=False)
     torch.manual_seed(0)
-    whole = [(torch.randn(CASE.experts, *s) / 6).bfloat16() for s in ((2 * INNER, CASE.width), (CASE.width, INNER))]
+    shapes = ((2 * INNER, CASE.width), (CASE.width, INNER))
+    whole = [(torch.randn(CASE.experts, *shape) / 6).to(device, torch.bfloat16) for shape in shapes]
     theirs, ours = (build(dispatcher, rank, whole) for dispatcher in (None, TokenDispatcher))
 
     for experts in (CASE.experts, 2):  # the second leaves rank 1 nothing but copies
-        everyone = [(x, ids.long() % experts, weights) for x, ids, weights in map(CASE.inputs, range(2))]
+        drawn = ([part.to(device) for part in CASE.inputs(peer)] for peer in range(2))
+        everyone = [(x, ids.long() % experts, weights) for x, ids, weights in drawn]
         x, ids, weights = everyone[rank]
         all_inputs = [torch.cat(parts) for parts in zip(*everyone, strict=True)]
         expected = [result.chunk(2)[rank] for result in dense_experts(*all_inputs, *whole, all_inputs[0])]
@@ -90,5 +94,6 @@ def compare(rank, backend):
 
 
 @pytest.mark.skipif(not PEER.is_dir(), reason="torchtitan is not in build/peers; ./test puts it there")
-def test_it_matches_torchtitan_s_all_to_all_dispatcher_and_balances():
-    assert run_ranks(2, SHARED, compare) == [128, 0]  # of 256, which torchtitan's leaves all on rank 0
+@on(SHARED, PEER_BESIDE_NCCL)
+def test_it_matches_torchtitan_s_all_to_all_dispatcher_and_balances(backend):
+    assert run_ranks(2, backend, compare) == [128, 0]  # of 256, which torchtitan's leaves all on rank 0
