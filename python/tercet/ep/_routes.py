@@ -14,7 +14,7 @@ from tercet.ep._held import Held
 from tercet.ep._placement import planning_window
 from tercet.ep._planner import Planner
 
-_COUNT_SCALE = 16  # counts are sixteenths of a pair in the mean call
+COUNT_SCALE = 16  # counts are sixteenths of a pair in the mean call
 _ROUTE_BITS = 5  # as in ep/cuda/inboxes.h
 _GOLDEN = 0x9E3779B9
 _TILES_PER_READ = 2  # an H100 multiplies this many tiles of rows while it reads their weights
@@ -22,7 +22,7 @@ _TOLERANCE = 0.05  # the next calls will differ from the last by more than this
 
 
 def mean_call(pairs: Tensor, calls: Tensor) -> Tensor:
-    return (pairs * _COUNT_SCALE + calls // 2) // calls.clamp_min(1)
+    return (pairs * COUNT_SCALE + calls // 2) // calls.clamp_min(1)
 
 
 class Routes:
@@ -48,7 +48,7 @@ class Routes:
     def rebalance(self, counts: Tensor, node_starts: tuple[int, ...]) -> Tensor:
         """Follows `counts`, [ranks, experts]. Returns the experts [ranks, slots] that are yet to be sent."""
         copies, load = self._plan(counts, node_starts)
-        is_worth_it = load.gather(1, copies.clamp_min(0).long()) >= self._least_rows * _COUNT_SCALE
+        is_worth_it = load.gather(1, copies.clamp_min(0).long()) >= self._least_rows * COUNT_SCALE
         held = self.held.after(copies.masked_fill(~is_worth_it, -1), load)
         arrivals = held.arrivals_since(self.held)
         self.held.become(held)
@@ -56,7 +56,7 @@ class Routes:
         # Each copy gets its share of the routes, and the home gets the rest.
         experts = held.experts.flatten().long()
         taken = load.gather(1, held.experts.clamp_min(0).long()).flatten()
-        taken = taken.masked_fill((experts < 0) | (taken < self._least_rows * _COUNT_SCALE), 0)
+        taken = taken.masked_fill((experts < 0) | (taken < self._least_rows * COUNT_SCALE), 0)
         ends = (
             taken.new_zeros(self._experts, len(experts)).scatter_(0, experts.clamp_min(0)[None], taken[None]).cumsum(1)
         )
@@ -78,7 +78,7 @@ class Routes:
         window = planning_window(Geometry.of(**sizes, tolerance=_TOLERANCE), 0, counts.device)
         # An expert is read whole however few rows it has, so in a call that uses it, it counts for at least this many.
         totals = counts.sum(0)
-        floors = totals.clamp_max(_COUNT_SCALE) * _TILES_PER_READ * self._least_rows
+        floors = totals.clamp_max(COUNT_SCALE) * _TILES_PER_READ * self._least_rows
         window.counts[:, : self._experts] = counts
         window.counts[0, : self._experts] += (floors - totals).clamp_min(0)
         planner = Planner(node_starts, held=self.held.experts)
