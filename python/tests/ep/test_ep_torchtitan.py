@@ -94,6 +94,7 @@ def compare(rank, backend):
 
 
 @pytest.mark.skipif(not PEER.is_dir(), reason="torchtitan is not in build/peers; ./test puts it there")
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="torchtitan 0.4 needs a newer PyTorch")
 @on(SHARED, PEER_BESIDE_NCCL)
 def test_it_matches_torchtitan_s_all_to_all_dispatcher_and_balances(backend):
     assert run_ranks(2, backend, compare) == [128, 0]  # of 256, which torchtitan's leaves all on rank 0
