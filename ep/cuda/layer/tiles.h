@@ -74,7 +74,8 @@ class TileWalk {
   TERCET_PORTABLE bool enter_next_segment() {
     const ExpertMatrices& matrices = product_.matrices;
     if (!makes_matrices()) skip_own_segments_outside_the_part();
-    if (++segment_ >= matrices.own_count && !has_rows_in_slots_from(segment_)) {
+    ++segment_;
+    if (segment_ >= matrices.own_count && !has_rows_in_slots_from(segment_)) {
       if (!makes_matrices() || !wants_long_) return false;
       wants_long_ = false;
       segment_ = -1;
