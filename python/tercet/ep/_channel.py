@@ -92,7 +92,7 @@ class Channel:
 
     def share_counts(self, counts: Tensor, *arguments: object) -> Tensor:
         """Every rank's `counts`, until the next call. The ranks must agree on the `arguments`."""
-        step = Step(Call.prefetch_weight.tag("counts", *arguments), _plan.blank_plan(self.window, 0), is_planning=True)
+        step = Step(Call.rebalance.tag(*arguments), _plan.blank_plan(self.window, 0), is_planning=True)
         with self._in_step():
             self.window.publish_counts(counts)
             self.transport.meet(step)

@@ -1,6 +1,7 @@
 """A layer's forward pass for a few tokens. It makes no plan, and copies no expert until it is rebalanced."""
 
 import dataclasses
+import itertools
 import math
 import threading
 from collections.abc import Callable
@@ -23,6 +24,7 @@ from tercet.ep._transport import Parts
 class Replicas:
     """What one layer keeps between its calls. All of it changes in place, so a CUDA graph sees the changes."""
 
+    number: int  # the same on every rank, so ranks that use different ones find out
     routes: Routes
     pools: list[Tensor]
     seen: Tensor  # int64 [experts + 1]: this rank's pairs since the last rebalancing, and its calls
@@ -34,8 +36,9 @@ class Decoder:
     def __init__(self, channel: Channel, experts: int, inner_width: int, allocate: Callable[[int], Tensor]) -> None:
         self.channel, self.lock = channel, threading.Lock()
         self._experts, self._inner_width, self._allocate = experts, inner_width, allocate
+        self._numbers = itertools.count()
         self._homed = math.ceil(experts / channel.geometry.ranks)
-        channel.spare_ids, channel.planner = channel.geometry.experts - experts, Planner()
+        channel.spare_ids = channel.geometry.experts - experts
         is_hopper = has_hopper_kernels(channel.row, inner_width)
         self._arithmetic = HopperArithmetic if is_hopper else HostArithmetic
         self.inboxes = Inboxes(channel, allocate) if is_hopper and not channel.transport.uses_collectives else None
@@ -46,6 +49,7 @@ class Decoder:
         g, row = self.channel.geometry, self.channel.row
         slots = g.homed - self._homed
         return Replicas(
+            next(self._numbers),
             Routes(g.ranks, self._experts, slots, g.padding, row.device),
             make_pools(self._allocate, row, self._inner_width, slots) if slots else [],
             torch.zeros(self._experts + 1, dtype=torch.int64, device=row.device),
@@ -69,13 +73,14 @@ class Decoder:
         window = self.channel.window
         plan = _plan.blank_plan(window, len(hidden))
         if self.inboxes:
-            self.inboxes.dispatch(plan, ids, (hidden, weights), replicas.routes.table, replicas.seen)
+            self.inboxes.dispatch(plan, ids, (hidden, weights), (replicas.routes.table, replicas.seen), replicas.number)
             return plan
         exists = ((ids >= 0) & (ids < self._experts)).flatten()
         replicas.seen.index_add_(0, ids.flatten() * exists, exists.long())
         replicas.seen[-1:] += 1
         seats = replicas.routes.seats_of(ids, window.rank)
-        self.channel.dispatch(plan, seats, Rows(hidden, weights), Rows(window.rows, window.weights))
+        planner = Planner(routes=replicas.number)
+        self.channel.dispatch(plan, seats, Rows(hidden, weights), Rows(window.rows, window.weights), planner)
         return plan
 
     def combine(self, plan: _plan.MoonEPCommPlan, result: Tensor) -> Tensor:
@@ -90,7 +95,7 @@ class Decoder:
         if not replicas.pools:
             return
         routes, (pairs, calls) = replicas.routes, replicas.seen.tensor_split([-1])
-        counts = self.channel.share_counts(mean_call(pairs, calls), sends_all)
+        counts = self.channel.share_counts(mean_call(pairs, calls), replicas.number, sends_all)
         replicas.seen.zero_()
         table = routes.table.clone()
         arrivals = routes.rebalance(counts, self.channel.transport.node_starts)

@@ -1,6 +1,7 @@
 """The transport for ranks that cannot map each other's memory. The host reads the sizes of what it sends."""
 
 import dataclasses
+import zlib
 from collections.abc import Sequence
 
 import torch
@@ -35,18 +36,22 @@ class Distributed:
     def __init__(self, window: Window, wire: Wire) -> None:
         self.window, self.traffic = window, wire.traffic
         self._wire = wire
+        self._sizes_hash = zlib.crc32(repr((window.geometry.arguments, window.row.width, window.row.dtype)).encode())
         self._node_of = list(range(window.geometry.ranks))
 
     def meet(self, step: Step) -> None:
-        tag = step.tag if step.is_planning else (step.tag + (int(step.plan._stamp) << CALL_BITS)) % 2**32
-        tags, notes, counts = self._swap_greetings(tag, bytes(NOTE_BYTES))
+        stamp = 0 if step.is_planning else int(step.plan._stamp)
+        tag = (step.tag + (stamp + self._sizes_hash << CALL_BITS)) % 2**32
+        tags, notes = self._swap_greetings(tag, bytes(NOTE_BYTES))
         if Call.refusal in tags:
             refuser = tags.index(Call.refusal)
             raise _protocol.refusal(refuser, notes[refuser].cpu().numpy().tobytes())
         for rank, theirs in enumerate(tags):
             if theirs != tag:
                 raise _protocol.mismatch(rank, theirs, self.window.rank, tag)
-        self.window.counts.copy_(counts)
+        if step.is_planning:
+            counts = self.window.counts
+            counts.copy_(self._wire.broadcast(Call.of(tag).name, counts[self.window.rank]))
 
     def refuse(self, note: bytes) -> None:
         self._swap_greetings(Call.refusal, note)
@@ -88,14 +93,12 @@ class Distributed:
         for part in parts:
             loans.collect(part)
 
-    def _swap_greetings(self, tag: int, note: bytes) -> tuple[list[int], Tensor, Tensor]:
-        """Of one size whatever the call, since a collective whose sizes differ between ranks ends the process."""
-        counts = self.window.counts[self.window.rank]
+    def _swap_greetings(self, tag: int, note: bytes) -> tuple[list[int], Tensor]:
+        """Of one size for every call and channel, since a collective whose sizes differ ends the process."""
         words = torch.frombuffer(bytearray(tag.to_bytes(4, "little") + note), dtype=torch.int32)
         call = "a failed call" if tag == Call.refusal else Call.of(tag).name
-        greetings = self._wire.broadcast(call, torch.cat([words.to(counts.device), counts]))
-        tags, notes, all_counts = greetings.split([1, len(words) - 1, len(counts)], dim=1)
-        return [word % 2**32 for word in tags.flatten().tolist()], notes, all_counts
+        greetings = self._wire.broadcast(call, words.to(self.window.row.device))
+        return [word % 2**32 for word in greetings[:, 0].tolist()], greetings[:, 1:]
 
     def _swap_sizes(self, sizes: Tensor) -> tuple[list[int], list[int]]:
         """What this rank sends to each, and what it gets from each."""

@@ -32,15 +32,16 @@ class Inboxes:
         )
 
     def dispatch(
-        self, plan: MoonEPCommPlan, ids: Tensor, given: tuple[Tensor, Tensor], routes: Tensor, seen: Tensor
+        self, plan: MoonEPCommPlan, ids: Tensor, given: tuple[Tensor, Tensor], tables: tuple[Tensor, Tensor], name: int
     ) -> None:
-        """Into the window. Of the plan it fills in only the destinations and the segments."""
-        window, (hidden, weights) = self._channel.window, given
+        """Into the window. Of the plan it fills in only the destinations and the segments. The ranks must agree on
+        the `name` of the `tables`."""
+        window, (hidden, weights), (routes, seen) = self._channel.window, given, tables
         start = self._start(plan)
         _native.library().post_tokens(
             *start, len(hidden), len(routes), *map(address, (ids, weights, hidden, routes, seen, plan.dst))
         )
-        self._channel.transport.meet(self._step(Call.dispatch, plan))
+        self._channel.transport.meet(self._step(Call.dispatch, plan, name))
         _native.library().open_inbox(*start, address(window.rows), address(window.weights), window.report_address)
 
     def combine(self, plan: MoonEPCommPlan, result: Tensor) -> None:
@@ -53,5 +54,5 @@ class Inboxes:
         return *_native.launch(self._channel.row.device), *self._arguments, address(plan._segment_ends)
 
     @staticmethod
-    def _step(call: Call, plan: MoonEPCommPlan) -> Step:
-        return Step(call.tag("inboxes"), plan, is_planning=True)  # so that the barrier reads no stamp
+    def _step(call: Call, plan: MoonEPCommPlan, *names: int) -> Step:
+        return Step(call.tag("inboxes", *names), plan, is_planning=True)  # so that the barrier reads no stamp

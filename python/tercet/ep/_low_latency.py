@@ -2,11 +2,11 @@
 
 from torch import nn
 
-from tercet.ep._decoding import Decoding
+from tercet.ep._decoding import STALE, Decoding, TypedDecoding
 from tercet.ep._geometry import whole_number
-from tercet.ep._moe import layers_of
+from tercet.ep._moe import MoE, layers_of
 
-_MOST_TOKENS = 512
+MOST_TOKENS = 512
 
 
 class LowLatency:
@@ -17,7 +17,7 @@ class LowLatency:
 
     def __init__(self, model: nn.Module, max_tokens: int = 128, slots: int = 2, period: int | None = 256) -> None:
         settings = (
-            whole_number("max_tokens", max_tokens, _MOST_TOKENS),
+            whole_number("max_tokens", max_tokens, MOST_TOKENS),
             whole_number("slots", slots, least=0),
             None if period is None else whole_number("period", period),
         )
@@ -30,11 +30,18 @@ class LowLatency:
             layer._decoding = decoding
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error_type: object, *_: object) -> None:
         for layer in self._layers:
             layer._decoding = None
+        if error_type is None and any(typed.watch.settle() for _, typed in self._each()):
+            raise RuntimeError(STALE)
 
     def rebalance(self, *, weights_changed: bool = False) -> None:
         """Collective. Chooses the copies by the load since the last time. After a change, it sends them all again."""
-        for layer, decoding in self._layers.items():
-            decoding.rebalance((layer.gate_up, layer.down), weights_changed=weights_changed)
+        if not isinstance(weights_changed, bool):
+            raise TypeError(f"weights_changed must be True or False, not {weights_changed!r}")
+        for layer, typed in self._each():
+            typed.rebalance((layer.gate_up, layer.down), weights_changed=weights_changed)
+
+    def _each(self) -> list[tuple[MoE, TypedDecoding]]:
+        return [(layer, typed) for layer, decoding in self._layers.items() for typed in decoding.typed.values()]

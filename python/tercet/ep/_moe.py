@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -42,6 +43,7 @@ class MoE(nn.Module):
     _overlap = True
     _num_sms: int | None = None
     _decoding: Decoding | None = None
+    _latest_decoder: Decoder | None = None  # outlives its LowLatency, for check() and for the next one
 
     def __init__(
         self,
@@ -102,7 +104,7 @@ class MoE(nn.Module):
         self.gate_up = nn.Parameter(torch.empty(count, 2 * inner_size, hidden_size, device=device, dtype=dtype))
         self.down = nn.Parameter(torch.empty(count, hidden_size, inner_size, device=device, dtype=dtype))
         self._engines: dict[tuple[torch.device, torch.dtype, int], Engine] = {}
-        self._decoders: list[Decoder] = []  # the latest, if any
+        self._decoders: weakref.WeakSet[Decoder] = weakref.WeakSet()
         self._keeping = Keeping()
         self.reset_parameters()
         if self._group.size > 1:
@@ -128,11 +130,11 @@ class MoE(nn.Module):
         return f"{sizes}, own_experts={self.own_experts}, activation={self.activation}"
 
     def __getstate__(self) -> dict[str, Any]:
-        passing = ("_keeping", "_decoding", "_decoders")
+        passing = ("_keeping", "_decoding", "_decoders", "_latest_decoder")
         return {name: value for name, value in super().__getstate__().items() if name not in passing} | {"_engines": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_keeping": Keeping(), "_decoders": []})
+        super().__setstate__(state | {"_keeping": Keeping(), "_decoders": weakref.WeakSet()})
 
     @property
     def shares(self) -> tuple[float, ...]:
@@ -184,14 +186,13 @@ class MoE(nn.Module):
         dtype = torch.get_autocast_dtype(device.type) if casts else self.gate_up.dtype
         leading = x.shape[:-1] if isinstance(x, Tensor) else torch.Size()
         if decoding := self._decoding:
-            decoder = decoding.decoder_for(dtype, device, lambda: self._find_decoder(decoding, dtype))
-            with decoder.lock, decoder.channel.admitting():
-                _checks.token_count(
-                    decoder.channel.window, leading.numel(), "LowLatency's max_tokens", decoding.max_tokens
-                )
+            typed = decoding.typed_as(dtype, device, lambda: self._find_decoder(decoding, dtype))
+            channel = typed.decoder.channel
+            with typed.decoder.lock, channel.admitting():
+                _checks.token_count(channel.window, leading.numel(), "LowLatency's max_tokens", decoding.max_tokens)
                 tensors = self._checked(x, ids, weights, dtype, casts)
-                decoding.admit(tensors, (self.gate_up, self.down))
-            return decoding.forward(self.activation, *tensors).view(x.shape)
+                typed.admit(tensors, (self.gate_up, self.down))
+            return typed.forward(self.activation, *tensors).view(x.shape)
 
         engine = self._engine_for(dtype, leading.numel())
         schedule = choose_schedule(engine.channel, shape.inner_size, self._num_sms) if self._overlap else None
@@ -236,8 +237,9 @@ class MoE(nn.Module):
         settings = {"activation": self.activation, "dtype": dtype, "device": device.type, "slots": decoding.slots}
         self._group.agree("LowLatency's first call", **dataclasses.asdict(shape), **settings, period=decoding.period)
         row = _checks.row_format(shape.hidden_size, dtype, _native.resolve_device(device))
-        self._decoders = [find_decoder(self._group, shape, row, decoding.slots)]
-        return self._decoders[0]
+        self._latest_decoder = decoder = find_decoder(self._group, shape, row, decoding.slots)
+        self._decoders.add(decoder)
+        return decoder
 
     def _engine_for(self, dtype: torch.dtype, tokens: int) -> Engine:
         # Alone and with no limit, capacities double. The smaller engines stay, since a CUDA graph may use them.

@@ -73,7 +73,7 @@ class OlderBuffer(Buffer):
                     full[plan.E + slot] = full[expert]
                 return
             # As one rank that owns all experts, and lends them to itself.
-            table = functional.pad(plan.experts_to_copy[plan._rank], (0, plan.E), value=-1)
+            table = functional.pad(plan.experts_to_copy[plan._rank], (0, plan.E), value=-1)[: plan.E]
             alone = dataclasses.replace(channel.geometry, ranks=1, experts=len(table))
             start = (
                 *_native.launch(channel.row.device, channel.multiprocessors),

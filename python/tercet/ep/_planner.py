@@ -27,6 +27,7 @@ class Planner:
     shares: tuple[int, ...] = ()  # empty if they are equal
     held: Tensor | None = None  # int32 [ranks, slots], on the plan's device
     stretch: int = 0  # names what is held, where the host cannot read it
+    routes: int | None = None  # names the table that the ids come from, in decoding
 
     @property
     def is_plain(self) -> bool:
@@ -35,7 +36,7 @@ class Planner:
     def settings(self) -> tuple[object, ...]:
         """What could differ between ranks, and must not."""
         if self.held is None:
-            return self.shares
+            return self.shares, self.routes
         return self.shares, self.stretch if self.held.is_cuda else zlib.crc32(repr(self.held.tolist()).encode())
 
     def slots_and_segments(self, geometry: Geometry) -> tuple[int, int]:

@@ -21,6 +21,7 @@ class Call(enum.IntEnum):
     combine = 3
     prefetch_weight = 4
     reduce_grad = 5
+    rebalance = 6
 
     def tag(self, *arguments: object) -> int:
         """Equal on two ranks if they make this call with the same `arguments`."""
@@ -78,11 +79,13 @@ def refusal(rank: int, note: bytes) -> CommunicationError:
 
 def mismatch(other: int, their_tag: int, rank: int, our_tag: int) -> CommunicationError:
     theirs, ours = Call.of(their_tag), Call.of(our_tag)
-    if theirs == ours:
+    if theirs == ours == Call.rebalance:
+        message = f"rank {other} and rank {rank} must rebalance the same LowLatency, with the same weights_changed"
+    elif theirs == ours:
         message = (
             f"rank {other} and rank {rank} disagree on the arguments of {ours.name}: all ranks must pass the same "
             "step's plan or none, the same optional tensors, and weights of the same shapes and types; and their "
-            "layers must have the same shares and overlap, and enter keep_copies together"
+            "layers must have the same shares and overlap, and enter keep_copies and LowLatency together"
         )
     else:
         message = f"rank {other} called {theirs.name} while rank {rank} called {ours.name}"

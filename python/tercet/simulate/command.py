@@ -12,11 +12,12 @@ from tqdm import tqdm
 from tercet import machine
 from tercet.bench import kda_chart
 from tercet.bench.ep_cases import SHAPES
+from tercet.ep._low_latency import MOST_TOKENS
 from tercet.ep._trace import Routing, read_trace
 from tercet.simulate import report, routing
 from tercet.simulate.cluster import Cluster, read_cluster
 from tercet.simulate.costs import Cost, Layer, cost_of
-from tercet.simulate.strategies import Setting, Strategy, strategies_for
+from tercet.simulate.strategies import DECODING, Setting, Strategy, strategies_for
 
 _STEPS, _SKEW, _DRIFT = 12, 1.0, 0.02
 
@@ -46,10 +47,12 @@ def simulate(calls: Iterable[Routing], setting: Setting, layer: Layer) -> report
     for step, its_calls in itertools.groupby(calls, lambda call: call.step):
         costs: dict[str, list[Cost]] = collections.defaultdict(list)
         for call in its_calls:
-            for name, strategy in layers[call.layer].items():
-                costs[name].append(cost_of(strategy.decide(call.ids), setting, layer))
-        for name, of_layers in costs.items():
-            steps[name][step] = report.mean(of_layers)
+            if max(map(len, call.ids)) > MOST_TOKENS:
+                steps.pop(DECODING, None)
+            for name in steps:
+                costs[name].append(cost_of(layers[call.layer][name].decide(call.ids), setting, layer))
+        for name in steps:
+            steps[name][step] = report.mean(costs[name])
     return steps
 
 

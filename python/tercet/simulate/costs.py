@@ -66,7 +66,7 @@ def cost_of(decision: Decision, setting: Setting, layer: Layer) -> Cost:
         node_expert_bytes=expert_bytes * sum(int(links.node.sum()) for links in decision.expert_calls),
         migration_bytes=expert_bytes * int(migration.network.sum() + migration.node.sum()),
         layer_memory_bytes=most * saved_per_row + decision.own_slots * expert_bytes,
-        shared_memory_bytes=most * row_bytes + decision.shared_slots * expert_bytes,
+        shared_memory_bytes=(decision.buffer_rows or most) * row_bytes + decision.shared_slots * expert_bytes,
     )
 
 

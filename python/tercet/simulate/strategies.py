@@ -19,6 +19,8 @@ from tercet.ep._routes import Routes, mean_call
 from tercet.simulate.cluster import Cluster
 from tercet.simulate.links import Links, count_values, expert_links, look_up
 
+DECODING = "LowLatency"
+
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
@@ -40,6 +42,7 @@ class Decision(NamedTuple):
     migration: Links | None = None
     own_slots: int = 0  # for experts beyond a rank's share, in this layer
     shared_slots: int = 0  # the same, for all layers together
+    buffer_rows: int | None = None  # if it has room for more than the fullest rank's
 
 
 class Strategy(Protocol):
@@ -159,7 +162,9 @@ class Routed:
             self._history = []
         self._history.append(count_values(ids, setting.experts))
         seats = (self._routes.seats_of(own, rank) for rank, own in enumerate(ids))
-        return Decision([own // (setting.homed + self._slots) for own in seats], (), migration, own_slots=self._slots)
+        destinations = [own // (setting.homed + self._slots) for own in seats]
+        room = cluster.ranks * max(own.numel() for own in ids)
+        return Decision(destinations, (), migration, own_slots=self._slots, buffer_rows=room)
 
 
 def strategies_for(setting: Setting) -> dict[str, Strategy]:
@@ -168,7 +173,7 @@ def strategies_for(setting: Setting) -> dict[str, Strategy]:
         "periodic": Periodic(setting),
         "Tercet": Balanced(setting),
     }
-    return {**always, **({} if setting.is_training else {"LowLatency": Routed(setting)})}
+    return {**always, **({} if setting.is_training else {DECODING: Routed(setting)})}
 
 
 def _copy_links(setting: Setting, table: Tensor) -> Links:

@@ -1,5 +1,7 @@
 """The mode for decoding."""
 
+import contextlib
+import copy
 import math
 
 import pytest
@@ -46,7 +48,7 @@ def assert_right(output, whole, inputs):
 
 def rows_here(layer, inputs):
     """How many pairs this rank computes."""
-    (decoder,) = layer._decoders
+    decoder = layer._latest_decoder
     decoder.channel.window.weights.zero_()  # no peer writes there before the next barrier
     layer(*inputs)
     return int(decoder.channel.window.weights.count_nonzero())
@@ -85,7 +87,7 @@ def keep_a_hot_expert(rank, backend):
         layer(*inputs)
         loads = [rows_here(layer, inputs)]
     decoding.rebalance()
-    traffic = layer._decoders[0].channel.transport.traffic
+    traffic = layer._latest_decoder.channel.transport.traffic
     lent = traffic.memory[Cargo.experts]
     for _ in range(2):
         assert_right(layer(*inputs), whole, inputs)  # a prompt, between two steps
@@ -166,6 +168,90 @@ def send_bad_input(rank, backend):
 @on_each_device
 def test_bad_input_is_named_on_every_rank(backend):
     run_ranks(2, backend, send_bad_input)
+
+
+@torch.no_grad()
+def disagree(rank, backend):
+    layer, whole = make_layer(backend, HOT, timeout=20), make_layer(backend, HOT, num_ep_ranks=1)
+    inputs, decodings = inputs_of(layer, HOT, rank), [ep.LowLatency(layer, period=3) for _ in range(2)]
+    for decoding in decodings:
+        with decoding:
+            layer(*inputs)
+        decoding.rebalance()
+
+    with decodings[0]:
+        for call in range(12):  # a skipped call at each place in the period
+            with pytest.raises((ValueError, ep.CommunicationError), match="max_tokens is 128"):
+                layer(*(t.repeat(1 + (rank == call % 2), 1) for t in inputs))
+            assert_right(layer(*inputs), whole, inputs)
+        with torch.autocast("cpu", torch.float16, rank == 1), pytest.raises(Exception, match="float16"):
+            layer(*inputs)
+    decodings[0].rebalance()
+    with decodings[rank], pytest.raises(ep.CommunicationError, match="LowLatency together"):
+        layer(*inputs)
+    if backend.transport != "shared":  # where they wait in different places, until the deadline
+        layer(*inputs)
+        block = decodings[0] if rank else contextlib.nullcontext()
+        with block, pytest.raises(ep.CommunicationError, match="LowLatency together"):
+            layer(*inputs)
+
+    whole.down[4:].neg_()
+    if rank == 1:
+        layer.down.neg_()
+    with pytest.raises(ep.CommunicationError, match="the same weights_changed"):
+        decodings[0].rebalance(weights_changed=rank == 1)
+    with decodings[0]:
+        with pytest.raises(RuntimeError, match="copies are stale"):
+            layer(*inputs)
+        decodings[0].rebalance(weights_changed=True)
+        assert_right(layer(*inputs), whole, inputs)
+
+
+@on(SHARED, GLOO)
+def test_ranks_that_disagree_hear_of_it_and_stay_in_step(backend):
+    run_ranks(2, backend, disagree)
+
+
+@torch.no_grad()
+def change_type_and_weights(rank, backend):
+    layer = make_layer(backend, HOT)
+    inputs, decoding = inputs_of(layer, HOT, rank), ep.LowLatency(layer, period=None)
+    with decoding:
+        layer(*inputs)
+        decoding.rebalance()
+        load, decoder = rows_here(layer, inputs), layer._latest_decoder
+        if backend.device == "cpu":
+            with torch.autocast("cpu"):
+                layer(*inputs)
+            layer._latest_decoder = decoder
+            assert rows_here(layer, inputs) == load < 512
+    assert not next(iter(copy.deepcopy(decoding)._layers.values())).typed
+    layer.down.data.neg_()  # which leaves the version alone
+    with pytest.raises(RuntimeError, match="copies are stale"), decoding:
+        layer(*inputs)
+
+
+@on_each_device
+def test_copies_outlast_another_type_and_a_hidden_change_is_raised_within_the_block(backend):
+    run_ranks(4, backend, change_type_and_weights)
+
+
+@torch.no_grad()
+def be_left_in_the_first_of_two(rank, backend):
+    layer = make_layer(backend, HOT)
+    inputs, decodings = inputs_of(layer, HOT, rank), [ep.LowLatency(layer, tokens) for tokens in (128, 256)]
+    for decoding in decodings:
+        with decoding:
+            layer(*inputs)
+    if rank == 0:
+        with decodings[0], pytest.raises(ep.CommunicationError):
+            layer(*inputs)
+        with pytest.raises(ep.CommunicationError, match="rank 1"):
+            layer.check()
+
+
+def test_check_covers_every_mode_that_is_in_use():
+    run_ranks(2, SHARED, be_left_in_the_first_of_two)
 
 
 def test_routes_lead_only_to_seats_that_hold_the_expert():

@@ -72,7 +72,7 @@ def run_table(rank, backend):
     fill_new_tensors_with_nan()
     torch.set_default_device(backend.device)
     for index, case in enumerate(CASES):
-        for slots in (None, (1, 40)[index % 2]):
+        for slots in (None, (1, 40, 4096)[index % 3]):
             train_linear_experts(rank, backend, case.for_ranks(dist.get_world_size()), slots)
 
 

@@ -111,7 +111,7 @@ def change_one_rank(rank, backend):
         start_pass(rank, layer, 0)
     layer.shares = None
     block = contextlib.nullcontext() if rank else ep.keep_copies(layer)
-    with block, pytest.raises(ep.CommunicationError, match="enter keep_copies together"):
+    with block, pytest.raises(ep.CommunicationError, match="enter keep_copies and LowLatency together"):
         start_pass(rank, layer, 0)
     start_pass(rank, layer, 0)[0]()
 

@@ -59,7 +59,7 @@ def count_decoding_bytes(rank, backend):
     with torch.no_grad(), ep.LowLatency(layer, 40, slots=1, period=2):
         for ids in (call.ids[rank] for call in calls()):
             layer(torch.ones(len(ids), LAYER.hidden_size), ids, torch.ones(ids.shape))
-    traffic = layer._decoders[0].channel.transport.traffic
+    traffic = layer._latest_decoder.channel.transport.traffic
     experts = traffic.network[Cargo.experts] + traffic.memory[Cargo.experts]
     return [traffic.network[Cargo.rows], traffic.memory[Cargo.rows], experts]
 
@@ -71,6 +71,14 @@ def test_its_bytes_in_decoding_are_those_that_the_transports_count():
     modelled = torch.tensor([[x.network_row_bytes, x.node_row_bytes, x.migration_bytes] for x in costs]).sum(0)
     assert torch.tensor(run_ranks(4, NODES, count_decoding_bytes)).sum(0).tolist() == modelled.tolist()
     assert modelled.all()
+
+
+@pytest.mark.parametrize("tokens", [512, 513])
+def test_decoding_has_room_for_every_pair_and_is_left_out_past_its_limit(tokens):
+    synthetic = routing.synthesise(EXPERTS, (4, tokens, 3), 2, 1.0, 0.0, 0)
+    steps = command.simulate(synthetic, Setting(Cluster(2, 2), EXPERTS, False, 1, 2, 0.0), LAYER)
+    memory = [cost.shared_memory_bytes for cost in steps.get("LowLatency", {}).values()]
+    assert memory == ([4 * 512 * 3 * 32 * 4] * 2 if tokens == 512 else [])
 
 
 @pytest.fixture

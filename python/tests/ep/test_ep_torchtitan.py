@@ -57,6 +57,7 @@ def compare(rank, backend):
 
     dense, sparse = (init_device_mesh(device, (2,), mesh_dim_names=(name,)) for name in ("dp", "ep"))
     set_spmd_meshes(dense_mesh=dense, sparse_mesh=sparse, dense_sp_enabled=False)
+    torch.autograd.set_multithreading_enabled(False)  # as its trainer does: the meshes belong to this thread
     torch.manual_seed(0)
     shapes = ((2 * INNER, CASE.width), (CASE.width, INNER))
     whole = [(torch.randn(CASE.experts, *shape) / 6).to(device, torch.bfloat16) for shape in shapes]
