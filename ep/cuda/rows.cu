@@ -3,7 +3,9 @@
 namespace tercet::ep::cuda {
 namespace {
 
-constexpr int kRowsPerBatch = 16;  // whose links a warp reads at once
+constexpr int kRowsPerBatch = 16;         // whose links a warp reads at once
+constexpr int kPrefetchingBlocks = 2048;  // about as many as start together
+constexpr int kScalesPerSector = 8;
 
 /// A lane's scale, if it has one, among a row's. The first pieces take them all, so that a write is seldom split.
 class Scale {
@@ -98,7 +100,19 @@ __device__ unsigned heads_with_work(const Batch& batch, const int* links, bool i
   return __ballot_sync(kAllLanes, row >= 0);
 }
 
+/// A row's scales share sectors with its neighbours'. A partial write to one that is not in the cache has to fetch it,
+/// so the first blocks fetch them all in order.
+__device__ void prefetch_scales(const ExpandRows& step) {
+  const int blocks = min(int(gridDim.x), kPrefetchingBlocks);
+  if (step.scales.count == 0 || int(blockIdx.x) >= blocks) return;
+  const std::int64_t count = std::int64_t{min(*step.used_rows, step.member.geometry.rows)} * step.scales.count;
+  for (std::int64_t i = blockIdx.x * blockDim.x + threadIdx.x; i * kScalesPerSector < count; i += blocks * blockDim.x) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(step.scales.results.first + i * kScalesPerSector));
+  }
+}
+
 __global__ void __launch_bounds__(kWidestBlock) expand(const __grid_constant__ ExpandRows step) {
+  prefetch_scales(step);
   const bool in_place = step.rows_out == step.rows;
   each_batch(step, RowPart(step.row_bytes), [&](const Batch& batch, Columns columns) {
     const Scale scale(step.scales, columns);

@@ -82,7 +82,7 @@ def compare(rank, backend):
             assert relative_error(got, exact.flatten()) <= 1.25 * relative_error(usual, exact.flatten())
 
     rows_computed = []
-    ours.w2.register_forward_hook(lambda _, inputs, __: rows_computed.append(len(inputs[0])))
+    ours.w2.register_forward_hook(lambda _, inputs, __: rows_computed.append(int(inputs[0].any(1).sum())))  # no padding
     with pytest.warns(UserWarning, match="without the hooks"):
         ours(x, weights, ids, None)
     with pytest.raises(ValueError, match="num_max_tokens_per_rank is 64"):
