@@ -6,7 +6,7 @@ if("manager" IN_LIST TERCET_SANDBOX_PARTS OR "cli" IN_LIST TERCET_SANDBOX_PARTS)
   find_package(prometheus-cpp REQUIRED CONFIG)
   tercet_sandbox_part(api
     SOURCES api.cpp control_plane.cpp credentials.cpp guest_address.cpp listing.cpp metrics.cpp proxy.cpp replies.cpp
-            reply_cache.cpp requests.cpp routes.cpp
+            reply_cache.cpp requests.cpp routes.cpp template_routes.cpp
     LIBRARIES tercet_sandbox_envd tercet_common_http tercet_sandbox_manager prometheus-cpp::core spdlog::spdlog)
 
   tercet_sandbox_test(api

@@ -58,13 +58,15 @@ void Api::handle(HttpExchange& exchange) {
 int Api::serve_control(HttpExchange& exchange, std::string& operation) {
   const Clock::time_point start = Clock::now();
   const HttpRequest& request = exchange.request();
-  if (request.path != "/health" && !carries_api_key(request.headers, options_.key))
+  if (request.path != "/health" && !carries_api_key(request.headers, options_.key) &&
+      !is_signed_upload(request, options_.key, std::chrono::system_clock::now()))
     throw HttpError(401, "the API key is missing or wrong: send the server's api-key file in X-API-Key (E2B_API_KEY)");
   const RouteMatch match = match_route(request);
   operation = match.route->operation;
 
   const ControlCall call{
-      manager_, options_, metrics_, exchange, request, match.id, exchange.read_whole_body(kMaxRequestBytes)};
+      manager_, options_, metrics_,   exchange,
+      request,  match.id, match.item, operation == "upload" ? "" : exchange.read_whole_body(kMaxRequestBytes)};
   const auto attempt = [&] { return match.route->serve(call); };
   const std::string key = request.headers.get("Idempotency-Key");
   const bool makes_something = operation == "create" || operation == "fork" || operation == "snapshot";

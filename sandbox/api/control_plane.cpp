@@ -1,18 +1,14 @@
 #include <array>
-#include <mutex>
 
 #include "api/listing.h"
 #include "api/replies.h"
 #include "api/requests.h"
 #include "api/routes.h"
+#include "api/template_routes.h"
 #include "common/encoding.h"
 
 namespace tercet::sandbox {
 namespace {
-
-HttpHeaders next_page_header(const std::string& token) {
-  return token.empty() ? HttpHeaders{} : HttpHeaders{{"X-Next-Token", token}};
-}
 
 HttpHeaders report_stall(const ControlCall& call, const char* operation, std::chrono::microseconds stall) {
   call.metrics.time_stall(operation, stall);
@@ -23,12 +19,6 @@ SandboxInfo require_running(const ControlCall& call) {
   SandboxInfo sandbox = call.manager.get(call.id);
   if (sandbox.paused) throw HttpError(409, "sandbox " + call.id + " is paused");
   return sandbox;
-}
-
-SnapshotInfo require_snapshot(const ControlCall& call) {
-  std::optional<SnapshotInfo> snapshot = find_snapshot(call.manager.snapshots(), call.id);
-  if (!snapshot) throw HttpError(404, "template '" + call.id + "' not found", "template_not_found");
-  return std::move(*snapshot);
 }
 
 // NAME:default is a snapshot's name if there is one, and otherwise an image's.
@@ -60,7 +50,7 @@ Reply list_running_sandboxes(const ControlCall& call) {
 
 Reply list_sandboxes(const ControlCall& call) {
   const Page page = page_of(filter_sandboxes(call.manager.list(), call.request), call.request);
-  return {200, sandbox_list_reply(page.items), next_page_header(page.next_token)};
+  return {200, sandbox_list_reply(page.items), page.headers()};
 }
 
 Reply get_sandbox(const ControlCall& call) {
@@ -172,62 +162,7 @@ Reply get_sandbox_logs(const ControlCall& call) {
 
 Reply list_snapshots(const ControlCall& call) {
   const Page page = page_of(filter_snapshots(call.manager.snapshots(), call.request), call.request);
-  return {200, snapshot_list_reply(page.items), next_page_header(page.next_token)};
-}
-
-std::vector<SnapshotInfo> built_templates(const Manager& manager) {
-  std::vector<SnapshotInfo> templates = manager.snapshots();
-  std::erase_if(templates, [](const SnapshotInfo& snapshot) { return !snapshot.sandbox_id.empty(); });
-  return templates;
-}
-
-Reply list_all_templates(const ControlCall& call) { return {200, template_list_reply(built_templates(call.manager))}; }
-
-Reply list_templates(const ControlCall& call) {
-  const Page page = page_of(built_templates(call.manager), call.request);
-  return {200, template_list_reply(page.items), next_page_header(page.next_token)};
-}
-
-Reply get_template(const ControlCall& call) { return {200, template_reply(require_snapshot(call))}; }
-
-Reply check_template_alias(const ControlCall& call) {
-  // `base` is there for whoever asks, even before its first use has built it.
-  const bool unbuilt = call.id == "base" && !find_snapshot(call.manager.snapshots(), call.id);
-  return {200, template_alias_reply(unbuilt ? call.id : require_snapshot(call).id)};
-}
-
-Reply delete_template(const ControlCall& call) {
-  call.manager.remove_snapshot(require_snapshot(call).id);
-  return {};
-}
-
-Reply build_template_from_image(const ControlCall& call) {
-  const BuildRequest request = parse_build_request(call.body, call.manager.options().shape);
-  HttpExchange& exchange = call.exchange;
-  exchange.begin_response(200, {{"Content-Type", "application/x-ndjson"}});
-  std::mutex writing;
-  // A build outlasts a client that hangs up: others may be waiting for the same image.
-  const Progress progress = [&](std::string_view line) {
-    if (const Progress& operators = call.manager.options().progress) operators(line);
-    const std::scoped_lock lock(writing);
-    try {
-      exchange.write_body(build_progress_line(line));
-    } catch (const Error&) {
-      return;
-    }
-  };
-  std::string result;
-  int status = 200;
-  try {
-    result = build_result_line(call.manager.build_template(request.name, request.image, request.shape, progress));
-  } catch (const std::exception& failure) {
-    const HttpError error = as_http_error(failure, 503);
-    result = build_error_line(error);
-    status = error.status();
-  }
-  exchange.write_body(result);
-  exchange.end_response();
-  return {status};
+  return {200, snapshot_list_reply(page.items), page.headers()};
 }
 
 Reply report_health(const ControlCall& /*call*/) { return {200, R"({"status":"ok"})"}; }
@@ -267,6 +202,17 @@ constexpr std::array kControlRoutes{
     Route{"GET", "/v2/templates", "list_templates", list_templates},
     Route{"GET", "/v2/templates/{id}", "get_template", get_template},
     Route{"GET", "/templates/aliases/{id}", "get_template", check_template_alias},
+    Route{"POST", "/templates/tags", "tag", add_template_tags},
+    Route{"DELETE", "/templates/tags", "tag", remove_template_tags},
+    Route{"GET", "/templates/{id}/tags", "get_template", list_template_tags},
+    Route{"POST", "/v2/templates", "open_build", open_build},
+    Route{"POST", "/v3/templates", "open_build", open_build},
+    Route{"GET", "/templates/{id}/files/{hash}", "find_upload", find_upload},
+    Route{"PUT", "/tercet/uploads/{hash}", "upload", receive_upload},
+    Route{"POST", "/v2/templates/{id}/builds/{build}", "start_build", start_build},
+    Route{"DELETE", "/tercet/templates/{id}/builds/{build}", "cancel_build", cancel_build},
+    Route{"GET", "/templates/{id}/builds/{build}/status", "get_build", get_build_status},
+    Route{"GET", "/templates/{id}/builds", "get_build", list_builds},
     Route{"DELETE", "/templates/{id}", "delete_template", delete_template},
     Route{"POST", "/tercet/templates", "build_template", build_template_from_image},
 };

@@ -6,6 +6,13 @@
 #include "common/sha256.h"
 
 namespace tercet::sandbox {
+namespace {
+
+std::string upload_signature(const std::string& path, std::int64_t expires, std::string_view key) {
+  return sha256_hex(path + ":upload:" + std::to_string(expires) + ':' + std::string(key));
+}
+
+}  // namespace
 
 std::string make_api_key() { return "e2b_" + to_hex(random_bytes(20)); }
 
@@ -40,6 +47,18 @@ bool carries_api_key(const HttpHeaders& headers, std::string_view key) {
   const std::string authorization = headers.get("Authorization");
   return same_secret(headers.get("X-API-Key"), key) ||
          (equal_in_any_case(authorization.substr(0, 7), "Bearer ") && same_secret(authorization.substr(7), key));
+}
+
+std::string signed_upload_target(const std::string& hash, std::string_view key, WallTime now) {
+  const std::string path = "/tercet/uploads/" + hash;
+  const std::int64_t expires = std::chrono::system_clock::to_time_t(now + std::chrono::hours(1));
+  return path + "?expires=" + std::to_string(expires) + "&signature=" + upload_signature(path, expires, key);
+}
+
+bool is_signed_upload(const HttpRequest& request, std::string_view key, WallTime now) {
+  const auto expires = parse_integer<std::int64_t>(request.parameter("expires").value_or("")).value_or(0);
+  return request.method == "PUT" && expires >= std::chrono::system_clock::to_time_t(now) &&
+         same_secret(request.parameter("signature").value_or(""), upload_signature(request.path, expires, key));
 }
 
 bool is_signed_file_request(const HttpRequest& request) {

@@ -13,6 +13,7 @@ ListPlace place_of(const SandboxInfo& sandbox) { return {sandbox.started_at.time
 ListPlace place_of(const SnapshotInfo& snapshot) {
   return {snapshot.created_at.time_since_epoch().count(), snapshot.id};
 }
+ListPlace place_of(const BuildReport& build) { return place_of(build.info); }
 
 // Whether the parameter has the second of its two values.
 bool chooses_second(const HttpRequest& request, const std::string& name, const char* usual, const char* other) {
@@ -110,6 +111,10 @@ Page<SandboxInfo> page_of(std::vector<SandboxInfo> sandboxes, const HttpRequest&
 
 Page<SnapshotInfo> page_of(std::vector<SnapshotInfo> snapshots, const HttpRequest& request) {
   return cut_page(std::move(snapshots), request);
+}
+
+Page<BuildReport> page_of(std::vector<BuildReport> builds, const HttpRequest& request) {
+  return cut_page(std::move(builds), request);
 }
 
 std::string without_default_tag(std::string name) {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "common/http.h"
-#include "manager/sandbox_info.h"
+#include "manager/builder.h"
 
 // Which sandboxes, snapshots and log lines a query asks for, and in what order.
 namespace tercet::sandbox {
@@ -14,6 +14,8 @@ template <class Item>
 struct Page {
   std::vector<Item> items;
   std::string next_token;  // empty on the last page
+
+  HttpHeaders headers() const { return next_token.empty() ? HttpHeaders{} : HttpHeaders{{"X-Next-Token", next_token}}; }
 };
 
 // HttpError 400 if it is there and is not a whole number in the range.
@@ -26,6 +28,7 @@ std::vector<SnapshotInfo> filter_snapshots(std::vector<SnapshotInfo> snapshots, 
 // Newest first, unless order=asc. A token names a place in time, so removals between pages skip nothing.
 Page<SandboxInfo> page_of(std::vector<SandboxInfo> sandboxes, const HttpRequest& request);
 Page<SnapshotInfo> page_of(std::vector<SnapshotInfo> snapshots, const HttpRequest& request);
+Page<BuildReport> page_of(std::vector<BuildReport> builds, const HttpRequest& request);
 
 // E2B calls NAME and NAME:default the same thing.
 std::string without_default_tag(std::string name);

@@ -290,11 +290,6 @@ paths:
           headers: *page
           content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/Template"}}}}
         default: *error
-  /v2/templates:
-    get:
-      summary: List templates, a page at a time
-      parameters: [*order, *limit, *token]
-      responses: *templates
   /v2/templates/{id}:
     parameters: *id
     get:
@@ -321,7 +316,139 @@ paths:
   /templates/{id}:
     parameters: *id
     delete:
-      summary: Delete a template or snapshot, by its id or name. Sandboxes that started from it go on
+      summary: >
+        Delete a template with all its builds, one NAME:TAG, or a snapshot. Sandboxes that started from it go on
+      responses: *done
+  /v3/templates:
+    post: &open
+      summary: Open a build, which waits for its recipe
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              properties:
+                name: {type: string, maxLength: 257, description: "NAME, NAME:TAG, or a template's id"}
+                alias: {type: string, description: In place of name}
+                tags: *strings
+                cpuCount: &size {type: integer, minimum: 1, description: By default the server's}
+                memoryMB: *size
+                diskSizeMB: *size
+                minFreeDiskMb: {type: integer, minimum: 0, description: Is added to diskSizeMB}
+      responses:
+        "202":
+          description: The build
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [templateID, buildID, public, names, aliases, tags]
+                properties: {templateID: {type: string}, buildID: &uuid {type: string, format: uuid}, tags: *strings}
+        default: *error
+  /v2/templates:
+    post: *open
+    get:
+      summary: List templates, a page at a time
+      parameters: [*order, *limit, *token]
+      responses: *templates
+  /templates/{id}/files/{hash}:
+    parameters:
+      - &template {name: id, in: path, required: true, schema: {type: string}}
+      - &hash {name: hash, in: path, required: true, schema: &digest {type: string, pattern: "^[0-9a-f]{64}$"}}
+    get:
+      summary: Whether a COPY step's archive is here, and where to put it
+      responses:
+        "201":
+          description: The URL needs no key, for an hour
+          content:
+            application/json:
+              schema: {type: object, required: [present, url], properties: {present: {type: boolean}, url: {type: string}}}
+        default: *error
+  /tercet/uploads/{hash}:
+    parameters: [*hash]
+    put:
+      summary: Store a COPY step's archive. It takes the key, or the query of the URL above
+      requestBody: {required: true, content: {application/octet-stream: {}}, description: "A tar file, compressed or not"}
+      responses: {"200": {description: It is stored}, default: *error}
+  /v2/templates/{id}/builds/{build}:
+    parameters: &build [*template, {name: build, in: path, required: true, schema: *uuid}]
+    post:
+      summary: Start a build
+      requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/Recipe"}}}}
+      responses: {"202": {description: It has started}, default: *error}
+  /tercet/templates/{id}/builds/{build}:
+    parameters: *build
+    delete:
+      summary: Cancel a build, unless it has ended
+      responses: *done
+  /templates/{id}/builds/{build}/status:
+    parameters: *build
+    get:
+      summary: A build's state and log
+      parameters:
+        - {name: logsOffset, in: query, schema: {type: integer, minimum: 0, default: 0}}
+        - {name: limit, in: query, schema: {type: integer, minimum: 0, maximum: 10000, default: 1000}}
+      responses:
+        "200":
+          description: The state
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [templateID, buildID, status, logs, logEntries]
+                properties:
+                  status: &state {enum: [waiting, building, ready, error]}
+                  logs: {const: []}
+                  logEntries: {type: array, items: {type: object, required: [timestamp, level, step, message]}}
+                  reason:
+                    type: object
+                    required: [message, step]
+                    properties: {step: {type: string, description: "base, a number from 1, or finalize"}}
+        default: *error
+  /templates/{id}/builds:
+    parameters: *id
+    get:
+      summary: List a template's builds, a page at a time
+      parameters:
+        - {name: statuses, in: query, explode: false, schema: {type: array, items: *state}}
+        - {name: tags, in: query, explode: false, schema: *strings}
+        - *limit
+        - *token
+      responses:
+        "200":
+          description: The builds
+          headers: *page
+          content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/Build"}}}}
+        default: *error
+  /templates/{id}/tags:
+    parameters: *id
+    get:
+      summary: List a template's tags
+      responses:
+        "200":
+          description: The tags
+          content: {application/json: {schema: {type: array, items: {type: object, required: [tag, buildID, createdAt]}}}}
+        default: *error
+  /templates/tags:
+    post:
+      summary: Point tags at the build that NAME:TAG or NAME:BUILD names
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {type: object, required: [target, tags], properties: {target: {type: string}, tags: *strings}}
+      responses:
+        "201":
+          description: The build, and those tags
+          content: {application/json: {schema: {type: object, required: [buildID, tags], properties: {buildID: *uuid}}}}
+        default: *error
+    delete:
+      summary: Remove tags. Without a body, delete the template or snapshot called "tags"
+      requestBody:
+        content:
+          application/json:
+            schema: {type: object, required: [name, tags], properties: {name: {type: string}, tags: *strings}}
       responses: *done
   /tercet/templates:
     post:
@@ -336,7 +463,7 @@ paths:
               properties:
                 image: {type: string, maxLength: 4096}
                 name: {type: string, maxLength: 255, description: By default the image's}
-                cpuCount: &size {type: integer, minimum: 1, description: By default the server's}
+                cpuCount: *size
                 memoryMB: *size
                 diskSizeMB: *size
       responses:
@@ -455,11 +582,45 @@ components:
         isDefault: {type: boolean}
         buildID: {type: string}
         buildStatus: {const: ready}
-        buildCount: {const: 1}
+        buildCount: {type: integer, minimum: 1, description: Of those that are kept}
+        defaultBuild: {$ref: "#/components/schemas/Build"}
         public: {const: false}
         createdBy: {type: "null"}
         lastSpawnedAt: {type: "null", description: Starts are not recorded}
         spawnCount: {const: 0, description: Starts are not recorded}
+    Build:
+      type: object
+      required: [buildID, status, tags, createdAt, updatedAt, cpuCount, memoryMB, diskSizeMB, envdVersion]
+      properties: {buildID: *uuid, status: *state, tags: *strings, createdAt: *time, updatedAt: *time}
+    Recipe:
+      type: object
+      description: docs/sandbox-templates.md gives the steps' arguments, and the dialects
+      oneOf: [{required: [fromImage]}, {required: [fromTemplate]}]
+      properties:
+        dialect: {enum: [e2b, docker], default: e2b}
+        fromImage: {type: string, maxLength: 4096}
+        fromTemplate: {type: string, maxLength: 4096}
+        fromImageRegistry:
+          type: object
+          properties:
+            type: {enum: [registry, gcp]}
+            username: {type: string}
+            password: {type: string}
+            serviceAccountJson: {type: string}
+        force: &force {type: boolean, default: false, description: Use no cached step from here on}
+        steps:
+          type: array
+          maxItems: 1000
+          items:
+            type: object
+            required: [type, args]
+            properties:
+              type: {enum: [RUN, COPY, ENV, ARG, WORKDIR, USER]}
+              args: *strings
+              filesHash: *digest
+              force: *force
+        startCmd: {type: string}
+        readyCmd: {type: string}
     Usage:
       type: object
       required: [timestamp, timestampUnix, cpuCount, cpuUsedPct, memUsed, memCache, memTotal, diskUsed, diskTotal]

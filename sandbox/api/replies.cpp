@@ -1,6 +1,7 @@
 #include "api/replies.h"
 
 #include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
 
 #include "common/encoding.h"
@@ -59,15 +60,30 @@ Json snapshot_fields(const SnapshotInfo& snapshot) {
           {"createdAt", rfc3339(snapshot.created_at)}};
 }
 
-Json template_fields(const SnapshotInfo& snapshot) {
+Json build_fields(const BuildReport& build) {
+  Json fields = shape_fields(build.info.shape);
+  fields["buildID"] = build.info.build.id;
+  fields["status"] = name_of(build.state);
+  fields["tags"] = build.tags;
+  fields["createdAt"] = rfc3339(build.info.created_at);
+  fields["updatedAt"] = rfc3339(build.updated_at);
+  return fields;
+}
+
+Json template_fields(const TemplateGroup& group) {
+  const SnapshotInfo snapshot = group.summary();
+  const std::string& build = snapshot.build.id;
   Json fields = shape_fields(snapshot.shape);
-  fields["templateID"] = fields["buildID"] = snapshot.id;
+  fields["templateID"] = snapshot.id;
+  fields["buildID"] = build.empty() ? snapshot.id : build;
+  if (!build.empty() && group.find(kDefaultTag) != nullptr)
+    fields["defaultBuild"] = build_fields({snapshot, group.tags_of(build), BuildState::ready, snapshot.created_at});
   fields["aliases"] = fields["names"] = names_of(snapshot);
   fields["createdAt"] = fields["updatedAt"] = rfc3339(snapshot.created_at);
   fields["image"] = snapshot.image;
   fields["isDefault"] = snapshot.name == "base";
   fields["buildStatus"] = "ready";
-  fields["buildCount"] = 1;
+  fields["buildCount"] = std::max<std::size_t>(group.builds().size(), 1);
   // The SDK requires these. The server has no teams, and does not count starts.
   fields["public"] = false;
   fields["createdBy"] = fields["lastSpawnedAt"] = nullptr;
@@ -139,14 +155,56 @@ std::string snapshot_list_reply(const std::vector<SnapshotInfo>& snapshots) {
   return list_reply(snapshots, snapshot_fields);
 }
 
-std::string template_reply(const SnapshotInfo& snapshot) { return dump_json(template_fields(snapshot)); }
+std::string template_reply(const TemplateGroup& group) { return dump_json(template_fields(group)); }
 
-std::string template_list_reply(const std::vector<SnapshotInfo>& snapshots) {
-  return list_reply(snapshots, template_fields);
+std::string template_list_reply(const std::vector<TemplateGroup>& groups) {
+  return list_reply(groups, template_fields);
 }
 
 std::string template_alias_reply(const std::string& template_id) {
   return dump_json({{"templateID", template_id}, {"public", false}});
+}
+
+const char* name_of(BuildState state) {
+  return std::array{"waiting", "building", "ready", "error"}.at(static_cast<std::size_t>(state));
+}
+
+std::string opened_build_reply(const BuildReport& build) {
+  const BuildMark& mark = build.info.build;
+  Json fields{{"templateID", mark.template_id}, {"buildID", mark.id}, {"public", false}, {"tags", build.tags}};
+  fields["aliases"] = fields["names"] = Json::array({mark.name});
+  return dump_json(fields);
+}
+
+std::string build_status_reply(const BuildReport& build) {
+  const BuildMark& mark = build.info.build;
+  Json fields{{"templateID", mark.template_id}, {"buildID", mark.id}, {"status", name_of(build.state)}};
+  fields["logs"] = fields["logEntries"] = Json::array();
+  for (const auto& [time, step, text] : build.lines)
+    fields["logEntries"].push_back(
+        {{"timestamp", rfc3339(time)}, {"level", "info"}, {"step", step}, {"message", text}});
+  if (build.state == BuildState::error)
+    fields["reason"] = {{"message", build.failure.text}, {"step", build.failure.step}};
+  return dump_json(fields);
+}
+
+std::string build_list_reply(const std::vector<BuildReport>& builds) { return list_reply(builds, build_fields); }
+
+std::string upload_reply(bool is_present, const std::string& url) {
+  return dump_json({{"present", is_present}, {"url", url}});
+}
+
+std::string assigned_tags_reply(const BuildReport& build) {
+  return dump_json({{"buildID", build.info.build.id}, {"tags", build.tags}});
+}
+
+std::string tag_list_reply(const TemplateGroup& group) {
+  Json list = Json::array();
+  for (const SnapshotInfo& entry : group.entries) {
+    if (!entry.build.id.empty() && tag_of(entry) != entry.build.id)
+      list.push_back({{"tag", tag_of(entry)}, {"buildID", entry.build.id}, {"createdAt", rfc3339(entry.created_at)}});
+  }
+  return dump_json(list);
 }
 
 std::string log_reply(const std::vector<LogLine>& lines, bool second_version) {
@@ -179,7 +237,7 @@ std::string latest_usage_reply(const std::map<std::string, UsageHistory>& histor
 std::string build_progress_line(std::string_view progress) { return dump_json({{"progress", progress}}) + '\n'; }
 
 std::string build_result_line(const SnapshotInfo& snapshot) {
-  return dump_json({{"template", template_fields(snapshot)}}) + '\n';
+  return dump_json({{"template", template_fields({{snapshot}})}}) + '\n';
 }
 
 std::string build_error_line(const HttpError& error) {

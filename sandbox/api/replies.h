@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "api/listing.h"
+#include "manager/builder.h"
 #include "manager/manager.h"
 
 // The JSON bodies of the control plane's answers, as openapi.yaml describes them.
@@ -19,10 +20,18 @@ std::string sandbox_list_reply(const std::vector<SandboxInfo>& sandboxes);
 std::string fork_reply(const ForkReport& report, const std::string& domain);
 std::string snapshot_reply(const SnapshotInfo& snapshot);
 std::string snapshot_list_reply(const std::vector<SnapshotInfo>& snapshots);
-std::string template_reply(const SnapshotInfo& snapshot);
-std::string template_list_reply(const std::vector<SnapshotInfo>& snapshots);
+std::string template_reply(const TemplateGroup& group);
+std::string template_list_reply(const std::vector<TemplateGroup>& groups);
 std::string template_alias_reply(const std::string& template_id);
+std::string opened_build_reply(const BuildReport& build);
+std::string build_status_reply(const BuildReport& build);
+std::string build_list_reply(const std::vector<BuildReport>& builds);
+std::string upload_reply(bool is_present, const std::string& url);
+std::string assigned_tags_reply(const BuildReport& build);
+std::string tag_list_reply(const TemplateGroup& group);
 std::string log_reply(const std::vector<LogLine>& lines, bool second_version);
+
+const char* name_of(BuildState state);
 
 struct UsageHistory {
   int cpus = 0;

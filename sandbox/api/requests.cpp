@@ -5,6 +5,7 @@
 
 #include "api/listing.h"
 #include "common/encoding.h"
+#include "common/error.h"
 #include "common/json.h"
 
 namespace tercet::sandbox {
@@ -48,6 +49,27 @@ class RequestFields {
     if (text.size() > longest || std::ranges::any_of(text, [](unsigned char letter) { return letter < ' '; }))
       reject(name, expected);
     return text;
+  }
+
+  // Of any length, and with any line breaks.
+  std::string long_text(const char* name) const {
+    const Json* value = typed(name, &Json::is_string, "a string");
+    return value != nullptr ? value->get<std::string>() : "";
+  }
+
+  std::vector<std::string> texts(const char* name) const {
+    const Json& items = list(name, &Json::is_string, "a list of strings");
+    return {items.begin(), items.end()};
+  }
+
+  std::vector<RequestFields> objects(const char* name, std::size_t most) const {
+    const std::string expected = "a list of at most " + std::to_string(most) + " objects";
+    std::vector<RequestFields> items;
+    for (const Json& item : list(name, &Json::is_object, expected)) {
+      if (items.size() == most) reject(name, expected);
+      items.push_back({item, prefix_ + name + '[' + std::to_string(items.size()) + "]."});
+    }
+    return items;
   }
 
   Labels labels(const char* name, std::size_t most_bytes) const {
@@ -98,12 +120,34 @@ class RequestFields {
     return &value;
   }
 
+  const Json& list(const char* name, bool (Json::*is_right)() const noexcept, const std::string& expected) const {
+    static const Json none = Json::array();
+    const Json* items = typed(name, &Json::is_array, expected);
+    if (items != nullptr && !std::all_of(items->begin(), items->end(), std::mem_fn(is_right))) reject(name, expected);
+    return items != nullptr ? *items : none;
+  }
+
   Json object_;
   std::string prefix_;
 };
 
 SizeRequest read_size(const RequestFields& fields) {
   return {fields.integer("cpuCount", 1, 255), fields.integer("memoryMB", 1, 1 << 22)};
+}
+
+Shape read_shape(const RequestFields& fields, const Shape& defaults) {
+  const SizeRequest size = read_size(fields);
+  return {size.cpus.value_or(defaults.cpus), size.memory_mib.value_or(defaults.memory_mib),
+          fields.integer("diskSizeMB", 1, 1 << 24).value_or(defaults.disk_mib)};
+}
+
+RegistryLogin read_login(const RequestFields& registry) {
+  const std::string type = registry.text("type", 255);
+  if (type == "gcp") return {"_json_key", registry.long_text("serviceAccountJson")};
+  if (!type.empty() && type != "registry")
+    registry.refuse("type",
+                    "give a username and a password. For ECR, AWS and what `aws ecr get-login-password` prints");
+  return {registry.text("username", 4096), registry.long_text("password")};
 }
 
 // As in E2B, what is allowed wins over what is denied.
@@ -203,12 +247,53 @@ ForkRequest parse_fork_request(std::string_view body) {
 
 BuildRequest parse_build_request(std::string_view body, const Shape& defaults) {
   const RequestFields fields(body);
-  BuildRequest request{without_default_tag(fields.text("name", 255)), fields.text("image", 4096), defaults};
+  BuildRequest request{without_default_tag(fields.text("name", 255)), fields.text("image", 4096),
+                       read_shape(fields, defaults)};
   if (request.image.empty()) fields.reject("image", "the name of an image");
   if (request.name.empty()) request.name = request.image;
-  const SizeRequest size = read_size(fields);
-  request.shape = {size.cpus.value_or(defaults.cpus), size.memory_mib.value_or(defaults.memory_mib),
-                   fields.integer("diskSizeMB", 1, 1 << 24).value_or(defaults.disk_mib)};
+  return request;
+}
+
+BuildOrder parse_build_order(std::string_view body, const Shape& defaults) {
+  const RequestFields fields(body);
+  BuildOrder order{fields.text(fields.has("name") ? "name" : "alias", 257), fields.texts("tags"),
+                   read_shape(fields, defaults), fields.integer("minFreeDiskMb", 0, 1 << 20).value_or(0)};
+  if (order.name.empty()) fields.reject("name", "given");
+  for (const auto& [name, size] : {std::pair{"maxCpuCount", order.shape.cpus}, {"maxMemoryMB", order.shape.memory_mib}})
+    if (fields.integer(name, 1, 1 << 22).value_or(size) != size) fields.refuse(name, "a template has one size");
+  order.shape.disk_mib += order.least_free_mib;
+  return order;
+}
+
+Recipe parse_recipe(std::string_view body) {
+  const RequestFields fields(body);
+  const std::string dialect = fields.text("dialect", 255);
+  if (!dialect.empty() && dialect != "e2b" && dialect != "docker") fields.reject("dialect", "e2b or docker");
+  Recipe recipe{.dialect = dialect == "docker" ? Dialect::docker : Dialect::e2b,
+                .image = fields.text("fromImage", 4096),
+                .login = read_login(fields.object("fromImageRegistry")),
+                .parent = fields.text("fromTemplate", 4096),
+                .force = fields.flag("force").value_or(false),
+                .start_command = fields.long_text("startCmd"),
+                .ready_command = fields.long_text("readyCmd")};
+  if (recipe.image.empty() == recipe.parent.empty()) fields.reject("fromImage", "given, or else fromTemplate");
+  if (!recipe.start_command.empty() && recipe.ready_command.empty()) recipe.ready_command = "sleep 20";  // as on E2B
+  for (const RequestFields& step : fields.objects("steps", kMaxSteps)) {
+    recipe.steps.push_back(
+        {step.text("type", 255), step.texts("args"), step.text("filesHash", 255), step.flag("force").value_or(false)});
+    try {
+      check_step(recipe.steps.back(), recipe.dialect);
+    } catch (const Error& error) {
+      throw HttpError(400, "step " + std::to_string(recipe.steps.size()) + ": " + error.what());
+    }
+  }
+  return recipe;
+}
+
+TagRequest parse_tag_request(std::string_view body, const char* target_field) {
+  const RequestFields fields(body);
+  TagRequest request{fields.text(target_field, 4096), fields.texts("tags")};
+  if (request.target.empty() || request.tags.empty()) fields.reject(target_field, "given, and at least one of tags");
   return request;
 }
 

@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "api/api_options.h"
-#include "manager/sandbox_info.h"
+#include "manager/builder.h"
 
 // The bodies of the control plane's requests. A wrong or unsupported field throws, and is named; an unknown one is
 // passed over, because newer SDKs add fields.
@@ -56,11 +56,19 @@ struct BuildRequest {
   Shape shape;
 };
 
+struct TagRequest {
+  std::string target;
+  std::vector<std::string> tags;
+};
+
 CreateRequest parse_create_request(std::string_view body, const ApiOptions& defaults);
 ResumeRequest parse_resume_request(std::string_view body);
 PauseRequest parse_pause_request(std::string_view body);
 ForkRequest parse_fork_request(std::string_view body);
 BuildRequest parse_build_request(std::string_view body, const Shape& defaults);
+BuildOrder parse_build_order(std::string_view body, const Shape& defaults);
+Recipe parse_recipe(std::string_view body);
+TagRequest parse_tag_request(std::string_view body, const char* target_field);
 std::chrono::seconds parse_timeout_request(std::string_view body);
 std::chrono::seconds parse_refresh_request(std::string_view body);
 std::string parse_snapshot_request(std::string_view body);  // the name, or nothing

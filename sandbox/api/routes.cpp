@@ -12,32 +12,33 @@ struct Refusal {
   const char* reason;
 };
 
-constexpr const char* kNoBuilds = "templates are made from images (`tercet sandbox pull`) or snapshots";
+constexpr const char* kNoTeams =
+    "templates have no teams, no history of tags, and no logs but those in a build's status";
 
 constexpr std::array kRefusals{
-    Refusal{"/templates", kNoBuilds},
-    Refusal{"/v2/templates", kNoBuilds},
-    Refusal{"/v3/templates", kNoBuilds},
-    Refusal{"/default-templates", kNoBuilds},
+    Refusal{"/templates", kNoTeams},
+    Refusal{"/v2/templates", kNoTeams},
+    Refusal{"/v3/templates", kNoTeams},
+    Refusal{"/default-templates", kNoTeams},
     Refusal{"/volumes", "there are no volumes"},
     Refusal{"/volumecontent", "there are no volumes"},
     Refusal{"/secrets", "there is no store of secrets"},
     Refusal{"/unstable/sandboxes/{id}/record", "nothing is kept of a sandbox that has ended"},
 };
 
-// What stands for {id}, if the path fits.
-std::optional<std::string> fit_pattern(std::string_view pattern, std::string_view path, bool or_below) {
+// Without its route, if the path fits.
+std::optional<RouteMatch> fit_pattern(std::string_view pattern, std::string_view path, bool or_below) {
   const std::vector<std::string_view> wanted = split_text(pattern, '/');
   const std::vector<std::string_view> given = split_text(path, '/');
   if (or_below ? given.size() < wanted.size() : given.size() != wanted.size()) return std::nullopt;
-  std::string id;
+  RouteMatch match{};
   for (std::size_t index = 0; index < wanted.size(); ++index) {
-    if (wanted[index] == "{id}" && !given[index].empty())
-      id = percent_decode(given[index]);
+    if (wanted[index].starts_with('{') && !given[index].empty())
+      (wanted[index] == "{id}" ? match.id : match.item) = percent_decode(given[index]);
     else if (wanted[index] != given[index])
       return std::nullopt;
   }
-  return id;
+  return match;
 }
 
 }  // namespace
@@ -46,9 +47,9 @@ RouteMatch match_route(const HttpRequest& request) {
   const std::string_view method = request.method == "HEAD" ? std::string_view("GET") : request.method;
   std::string other_methods;
   for (const Route& route : control_routes()) {
-    std::optional<std::string> id = fit_pattern(route.pattern, request.path, false);
-    if (!id) continue;
-    if (route.method == method) return {&route, std::move(*id)};
+    const std::optional<RouteMatch> match = fit_pattern(route.pattern, request.path, false);
+    if (!match) continue;
+    if (route.method == method) return {&route, match->id, match->item};
     other_methods.append(other_methods.empty() ? "" : ", ").append(route.method);
   }
   const std::string name = request.method + ' ' + request.path.substr(0, 200);

@@ -17,7 +17,8 @@ struct ControlCall {
   Metrics& metrics;
   HttpExchange& exchange;
   const HttpRequest& request;
-  std::string id;  // what stood for {id} in the route
+  std::string id;    // what stood for {id} in the route
+  std::string item;  // and for {build} or {hash}
   std::string body;
 };
 
@@ -33,6 +34,7 @@ std::span<const Route> control_routes();
 struct RouteMatch {
   const Route* route;
   std::string id;
+  std::string item;
 };
 
 // An HttpError that names the request, and says whether it is one of E2B's that the server leaves out.

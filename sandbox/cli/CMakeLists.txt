@@ -2,7 +2,7 @@ find_package(CLI11 2.1 REQUIRED)
 find_package(CURL 7.85 REQUIRED)
 
 tercet_sandbox_part(cli
-  SOURCES client.cpp copy.cpp manage.cpp output.cpp remote_process.cpp serve.cpp
+  SOURCES build.cpp client.cpp copy.cpp manage.cpp output.cpp remote_process.cpp serve.cpp
   LIBRARIES tercet_sandbox_api tercet_sandbox_image CURL::libcurl)
 
 add_executable(tercet-sandbox main.cpp)

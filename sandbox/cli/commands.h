@@ -32,13 +32,29 @@ struct CreateArguments {
   bool no_outbound = false;
 };
 
-struct PullArguments {
-  std::string image;
+struct TemplateArguments {
   std::string name;
   std::optional<int> cpus;  // unset: the server's default
   std::optional<int> memory_mib;
   std::optional<int> disk_mib;
+
+  Json request() const;
 };
+
+struct PullArguments : TemplateArguments {
+  std::string image;
+};
+
+struct BuildArguments : TemplateArguments {
+  std::string context = ".";
+  std::string dockerfile;  // empty: the one in the context
+  Labels build_arguments;
+  std::string start_command;
+  std::string ready_command;
+  bool no_cache = false;
+};
+
+std::string with_absolute_path(const std::string& image);  // since the server has another working folder
 
 void serve_command(ServeArguments arguments, bool json);
 // These two return the command's exit status.
@@ -56,5 +72,6 @@ void fork_command(const std::string& id, int count, int timeout, bool json);
 void snapshot_command(const std::string& id, const std::string& name, bool json);
 void remove_command(const std::vector<std::string>& names, bool json);
 void pull_command(const PullArguments& arguments, bool json);
+void build_command(const BuildArguments& arguments, bool json);
 
 }  // namespace tercet::sandbox

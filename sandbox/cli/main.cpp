@@ -201,6 +201,16 @@ class Program {
     pull.add_option("image", pull_.image, "The image")->required();
     pull.add_option("--name", pull_.name, "The template's name (the image's)");
     add_shape_options(pull, pull_);
+
+    CLI::App& build = add("build", "Make a template from a Dockerfile", [this] { build_command(build_, json_); });
+    build.add_option("context", build_.context, "The folder that COPY reads (this one)");
+    build.add_option("-t,--name", build_.name, "The template's NAME, or NAME:TAG")->required();
+    build.add_option("-f,--file", build_.dockerfile, "The Dockerfile (the one in the context)");
+    add_label_option(build, "--build-arg", build_.build_arguments, "Give an ARG its value");
+    CLI::Option* ready = build.add_option("--ready", build_.ready_command, "A command that succeeds once it is ready");
+    build.add_option("--start", build_.start_command, "A command that is running in each new sandbox")->needs(ready);
+    add_flag(build, "--no-cache", build_.no_cache, "Run every step");
+    add_shape_options(build, build_);
   }
 
   void add_lifecycle_commands() {
@@ -234,6 +244,7 @@ class Program {
   RunArguments run_;
   CreateArguments create_;
   PullArguments pull_;
+  BuildArguments build_;
   RemoteCommand command_;
   void (*list_)(bool) = list_sandboxes_command;
   std::string id_;

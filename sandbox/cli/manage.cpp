@@ -67,7 +67,8 @@ bool delete_if_there(Client& client, const std::string& path) {
   }
 }
 
-// The server has another working folder.
+}  // namespace
+
 std::string with_absolute_path(const std::string& image) {
   if (!is_local_image(image)) return image;
   const std::size_t colon = image.find(':');
@@ -75,7 +76,13 @@ std::string with_absolute_path(const std::string& image) {
   return image.substr(0, start) + std::filesystem::absolute(image.substr(start)).lexically_normal().string();
 }
 
-}  // namespace
+Json TemplateArguments::request() const {
+  Json fields = {{"name", name}};
+  if (cpus) fields["cpuCount"] = *cpus;
+  if (memory_mib) fields["memoryMB"] = *memory_mib;
+  if (disk_mib) fields["diskSizeMB"] = *disk_mib;
+  return fields;
+}
 
 void list_sandboxes_command(bool json) {
   print_list("/v2/sandboxes",
@@ -171,10 +178,8 @@ void remove_command(const std::vector<std::string>& names, bool json) {
 }
 
 void pull_command(const PullArguments& arguments, bool json) {
-  Json request = {{"image", with_absolute_path(arguments.image)}, {"name", arguments.name}};
-  if (arguments.cpus) request["cpuCount"] = *arguments.cpus;
-  if (arguments.memory_mib) request["memoryMB"] = *arguments.memory_mib;
-  if (arguments.disk_mib) request["diskSizeMB"] = *arguments.disk_mib;
+  Json request = arguments.request();
+  request["image"] = with_absolute_path(arguments.image);
 
   Client client(Endpoint::from_environment());
   Transfer transfer = client.control_transfer("POST", "/tercet/templates");

@@ -8,6 +8,7 @@
 #include "guest/identity.h"
 #include "guest/loop.h"
 #include "guest/process_table.h"
+#include "guest/provisioning.h"
 #include "guest/refusal.h"
 #include "guest/relay.h"
 #include "guest/usage.h"

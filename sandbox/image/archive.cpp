@@ -101,30 +101,53 @@ TarReader::Piece TarReader::next_piece() {
   return {start, {static_cast<const char*>(bytes), size}};
 }
 
-CpioWriter::CpioWriter(const std::filesystem::path& path)
-    : file_(open_file(path, O_WRONLY | O_CREAT | O_TRUNC, 0644)), writer_(archive_write_new(), archive_write_free) {
-  require(archive_write_set_format_cpio_newc(writer_.get()) == ARCHIVE_OK &&
-          archive_write_open_fd(writer_.get(), file_.get()) == ARCHIVE_OK);
+ArchiveWriter::ArchiveWriter(const std::filesystem::path& path, Format format)
+    : path_(path),
+      file_(open_file(path, O_WRONLY | O_CREAT | O_TRUNC, 0644)),
+      writer_(archive_write_new(), archive_write_free) {
+  const auto set_format = format == Format::cpio ? archive_write_set_format_cpio_newc : archive_write_set_format_gnutar;
+  require(set_format(writer_.get()) == ARCHIVE_OK && archive_write_open_fd(writer_.get(), file_.get()) == ARCHIVE_OK);
 }
 
-void CpioWriter::add(const std::string& name, unsigned mode, std::string_view contents, std::uint64_t device) {
+void ArchiveWriter::begin_entry(const std::string& name, const struct stat& status, const std::string& link) {
   const std::unique_ptr<archive_entry, void (*)(archive_entry*)> entry(archive_entry_new(), archive_entry_free);
-  const auto size = static_cast<la_ssize_t>(contents.size());
   archive_entry_set_pathname(entry.get(), name.c_str());
-  archive_entry_set_mode(entry.get(), mode);
+  archive_entry_set_mode(entry.get(), status.st_mode);
   archive_entry_set_nlink(entry.get(), 1);
-  archive_entry_set_rdev(entry.get(), device);
-  archive_entry_set_size(entry.get(), size);
-  require(archive_write_header(writer_.get(), entry.get()) == ARCHIVE_OK &&
-          (size == 0 || archive_write_data(writer_.get(), contents.data(), contents.size()) == size));
+  archive_entry_set_rdev(entry.get(), status.st_rdev);
+  archive_entry_set_size(entry.get(), status.st_size);
+  archive_entry_set_mtime(entry.get(), status.st_mtime, 0);
+  if (!link.empty()) archive_entry_set_symlink(entry.get(), link.c_str());
+  require(archive_write_header(writer_.get(), entry.get()) == ARCHIVE_OK);
 }
 
-void CpioWriter::finish() { require(archive_write_close(writer_.get()) == ARCHIVE_OK); }
+void ArchiveWriter::write(std::string_view bytes) {
+  require(bytes.empty() || archive_write_data(writer_.get(), bytes.data(), bytes.size()) == std::ssize(bytes));
+}
 
-void CpioWriter::require(bool succeeded) const {
+void ArchiveWriter::add(const std::string& name, unsigned mode, std::string_view contents, std::uint64_t device) {
+  begin_entry(name, {.st_mode = mode, .st_rdev = device, .st_size = std::ssize(contents)});
+  write(contents);
+}
+
+void ArchiveWriter::add_copy(const std::string& name, const std::filesystem::path& source, const struct stat& status) {
+  begin_entry(name, status, S_ISLNK(status.st_mode) ? std::filesystem::read_symlink(source) : "");
+  if (!S_ISREG(status.st_mode)) return;
+  const Fd file = open_file(source, O_RDONLY);
+  std::string block;
+  for (off_t done = 0; done < status.st_size; done += std::ssize(block)) {
+    block.resize(std::min<std::size_t>(status.st_size - done, kArchiveReadBytes));
+    read_at(file.get(), block, done);
+    write(block);
+  }
+}
+
+void ArchiveWriter::finish() { require(archive_write_close(writer_.get()) == ARCHIVE_OK); }
+
+void ArchiveWriter::require(bool succeeded) const {
   if (succeeded) return;
   throw Error(archive_errno(writer_.get()) == ENOSPC ? Fault::no_space : Fault::internal,
-              "cannot write the initramfs: " + archive_message(writer_.get()));
+              "cannot write " + path_.string() + ": " + archive_message(writer_.get()));
 }
 
 }  // namespace tercet::sandbox

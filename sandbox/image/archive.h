@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/stat.h>
+
 #include <cstdint>
 #include <exception>
 #include <filesystem>
@@ -54,16 +56,23 @@ class TarReader {
   std::uint64_t entry_size_ = 0;
 };
 
-// Writes the cpio format that Linux unpacks as its initramfs. Everything belongs to root.
-class CpioWriter {
+// Writes a tar file, or the cpio format that Linux unpacks as its initramfs. Everything belongs to root.
+class ArchiveWriter {
  public:
-  explicit CpioWriter(const std::filesystem::path& path);
+  enum class Format : std::uint8_t { cpio, tar };
+
+  ArchiveWriter(const std::filesystem::path& path, Format format);
   void add(const std::string& name, unsigned mode, std::string_view contents = {}, std::uint64_t device = 0);
+  // A file, a folder or a symbolic link of the host, with its mode and time.
+  void add_copy(const std::string& name, const std::filesystem::path& source, const struct stat& status);
   void finish();
 
  private:
+  void begin_entry(const std::string& name, const struct stat& status, const std::string& link = "");
+  void write(std::string_view bytes);
   void require(bool succeeded) const;
 
+  std::filesystem::path path_;
   Fd file_;
   ArchiveHandle writer_;
 };

@@ -12,7 +12,6 @@
 
 namespace tercet::sandbox {
 namespace fs = std::filesystem;
-namespace {
 
 std::string digest_of_file(const fs::path& path) {
   const Fd file = open_file(path, O_RDONLY);
@@ -26,8 +25,6 @@ std::string digest_of_file(const fs::path& path) {
   }
   return "sha256:" + hash.finish();
 }
-
-}  // namespace
 
 BlobStore::BlobStore(const fs::path& cache) : folder_(fs::absolute(cache) / "images-v1") {
   if (fs::create_directories(folder_)) fs::permissions(folder_, fs::perms::owner_all);  // images may be private

@@ -192,8 +192,10 @@ std::optional<CredentialHelper> find_credential_helper(std::string_view docker_c
 std::string write_login(const std::string& server, std::string_view helper_answer) {
   const Json answer = parse_document(helper_answer, "the credential helper's answer");
   const Field root(&answer, "the credential helper's answer");
-  const std::string user = root["Username"].text();
-  const std::string secret = root["Secret"].text();
+  return write_login(server, root["Username"].text(), root["Secret"].text());
+}
+
+std::string write_login(const std::string& server, const std::string& user, const std::string& secret) {
   Json document;
   Json& login = document["auths"][server];
   const bool is_token = user == "<token>";

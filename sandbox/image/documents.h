@@ -44,5 +44,6 @@ struct CredentialHelper {
 std::optional<CredentialHelper> find_credential_helper(std::string_view docker_config, const std::string& host);
 // Turns a helper's answer into a config.json that holds the login.
 std::string write_login(const std::string& server, std::string_view helper_answer);
+std::string write_login(const std::string& server, const std::string& user, const std::string& secret);
 
 }  // namespace tercet::sandbox

@@ -88,7 +88,7 @@ void build_kernel_folder(const Kernel& kernel, const fs::path& scratch, const fs
 }
 
 void write_initramfs(const fs::path& path, std::string_view agent, const fs::path& boot_modules) {
-  CpioWriter cpio(path);
+  ArchiveWriter cpio(path, ArchiveWriter::Format::cpio);
   cpio.add("init", S_IFREG | 0755, agent);
   cpio.add("dev", S_IFDIR | 0755);
   cpio.add("dev/console", S_IFCHR | 0600, {}, makedev(5, 1));

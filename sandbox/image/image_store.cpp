@@ -29,8 +29,8 @@ ImageConfig load_config(const BlobStore& blobs, const Manifest& manifest) {
 // One call of ImageStore::fetch.
 class Fetch {
  public:
-  Fetch(const fs::path& cache, const std::string& reference, const Progress& progress)
-      : cache_(cache), reference_(reference), progress_(progress), blobs_(cache) {}
+  Fetch(const fs::path& cache, const std::string& reference, const Progress& progress, const RegistryLogin& login)
+      : cache_(cache), reference_(reference), progress_(progress), login_(login), blobs_(cache) {}
 
   Image run() const {
     const Manifest manifest = find();
@@ -75,7 +75,9 @@ class Fetch {
 
   Manifest from_registry(const RegistryReference& remote) const {
     const std::string name = "registry " + remote.text();
-    const Source source = [&](const fs::path& scratch) { return pull_image(remote, blobs_, scratch, progress_); };
+    const Source source = [&](const fs::path& scratch) {
+      return pull_image(remote, login_, blobs_, scratch, progress_);
+    };
     if (remote.is_pinned()) return once(name, source);
     try {
       Manifest manifest = source(Workspace(cache_, reference_, progress_).folder());
@@ -97,6 +99,7 @@ class Fetch {
   const fs::path& cache_;
   const std::string& reference_;
   const Progress& progress_;
+  const RegistryLogin& login_;
   BlobStore blobs_;
 };
 
@@ -104,9 +107,9 @@ class Fetch {
 
 ImageStore::ImageStore(fs::path cache) : cache_(std::move(cache)) {}
 
-Image ImageStore::fetch(const std::string& reference, const Progress& progress) const try {
+Image ImageStore::fetch(const std::string& reference, const Progress& progress, const RegistryLogin& login) const try {
   if (reference.size() > kMaxReferenceBytes) throw Error(Fault::invalid, "its name is over the limit of 4096 bytes");
-  return Fetch(cache_, reference, progress).run();
+  return Fetch(cache_, reference, progress, login).run();
 } catch (const Error& error) {
   if (error.fault() != Fault::invalid) throw;
   throw Error(Fault::invalid, "cannot use the image " + in_quotes(reference) + ": " + error.what());

@@ -15,6 +15,12 @@ struct Image {
   std::string folder;
 };
 
+// For one pull, instead of the stored logins.
+struct RegistryLogin {
+  std::string user;  // empty: none
+  std::string password;
+};
+
 // Whether a reference names a file or folder on the host, as opposed to a registry's image or "base".
 bool is_local_image(const std::string& reference);
 
@@ -24,7 +30,7 @@ class ImageStore {
   explicit ImageStore(std::filesystem::path cache);
 
   // Takes "base", a registry reference, an OCI layout or a `docker save` archive. Unknown: Fault::not_found.
-  Image fetch(const std::string& reference, const Progress& progress) const;
+  Image fetch(const std::string& reference, const Progress& progress, const RegistryLogin& login = {}) const;
   // Writes a fetched image's files as one EROFS file system with 4 KiB blocks. `scratch` is an empty folder.
   void build_disk(const Image& image, const std::filesystem::path& disk, const std::filesystem::path& scratch,
                   const Progress& progress) const;

@@ -38,6 +38,10 @@ std::string login_from_helper(const std::string& host, const Progress& progress)
   return {};
 }
 
+std::string given_login(const std::string& host, const RegistryLogin& login) {
+  return write_login(host.empty() ? "docker.io" : host, login.user, login.password);
+}
+
 // skopeo's exit status is the same for every failure, so its last words must tell them apart.
 Error pull_failure(const RegistryReference& reference, const std::string& errors) {
   const std::size_t last_words = errors.rfind("msg=\"");
@@ -73,15 +77,16 @@ Error pull_failure(const RegistryReference& reference, const std::string& errors
 
 }  // namespace
 
-Manifest pull_image(const RegistryReference& reference, const BlobStore& blobs, const fs::path& scratch,
-                    const Progress& progress) {
+Manifest pull_image(const RegistryReference& reference, const RegistryLogin& login, const BlobStore& blobs,
+                    const fs::path& scratch, const Progress& progress) {
   // skopeo checks each blob's digest before it moves the blob into the shared folder, and skips those already there.
-  Tool copy{.arguments = {require_program("skopeo", "skopeo"), "--override-os=linux", "--override-arch=amd64", "copy",
-                          "--preserve-digests", "--remove-signatures",
-                          "--dest-shared-blob-dir=" + blobs.blobs_folder().string()},
-            .input = login_from_helper(reference.host, progress),
-            .folder = scratch,
-            .limit = std::chrono::hours(6)};
+  Tool copy{
+      .arguments = {require_program("skopeo", "skopeo"), "--override-os=linux", "--override-arch=amd64", "copy",
+                    "--preserve-digests", "--remove-signatures",
+                    "--dest-shared-blob-dir=" + blobs.blobs_folder().string()},
+      .input = login.user.empty() ? login_from_helper(reference.host, progress) : given_login(reference.host, login),
+      .folder = scratch,
+      .limit = std::chrono::hours(6)};
   if (!copy.input.empty()) copy.arguments.emplace_back("--src-authfile=/dev/stdin");
   if (reference.is_on_loopback()) copy.arguments.emplace_back("--src-tls-verify=false");
   copy.arguments.insert(copy.arguments.end(), {"--", "docker://" + reference.text(), "oci:layout"});

@@ -4,13 +4,14 @@
 
 #include "common/tool.h"
 #include "image/blob_store.h"
+#include "image/image_store.h"
 #include "image/reference.h"
 
 // Each brings an image's blobs into the store. `scratch` is an empty folder in the same cache.
 namespace tercet::sandbox {
 
-Manifest pull_image(const RegistryReference& reference, const BlobStore& blobs, const std::filesystem::path& scratch,
-                    const Progress& progress);
+Manifest pull_image(const RegistryReference& reference, const RegistryLogin& login, const BlobStore& blobs,
+                    const std::filesystem::path& scratch, const Progress& progress);
 
 Manifest import_image(const LocalReference& reference, const BlobStore& blobs, const std::filesystem::path& scratch);
 

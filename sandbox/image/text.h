@@ -17,6 +17,11 @@ inline std::vector<std::string> split_on(std::string_view text, char separator) 
   return parts;
 }
 
+inline std::string without_blanks(const std::string& text) {
+  const std::size_t start = text.find_first_not_of(" \t");
+  return start == std::string::npos ? "" : text.substr(start, text.find_last_not_of(" \t") + 1 - start);
+}
+
 // Somebody else's text, fit for a message: in quotes, short, and without control characters.
 inline std::string in_quotes(std::string_view text) {
   constexpr std::size_t kShownBytes = 300;

@@ -1,7 +1,8 @@
 tercet_sandbox_part(
   manager
-  SOURCES booter.cpp caretaker.cpp catalog.cpp database.cpp guest_disk.cpp manager.cpp records.cpp sandbox.cpp
-          services.cpp spare_pool.cpp templates.cpp
+  SOURCES assembly.cpp booter.cpp builder.cpp caretaker.cpp catalog.cpp copy_step.cpp database.cpp guest_disk.cpp
+          manager.cpp records.cpp sandbox.cpp services.cpp spare_pool.cpp template_group.cpp templates.cpp
+          uploads.cpp workbench.cpp
   LIBRARIES tercet_sandbox_guest tercet_sandbox_image tercet_sandbox_net tercet_sandbox_protocol tercet_sandbox_vm
             ${SQLite3_LIBRARIES})
 target_include_directories(tercet_sandbox_manager SYSTEM PRIVATE ${SQLite3_INCLUDE_DIRS})

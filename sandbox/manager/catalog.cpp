@@ -8,8 +8,6 @@
 namespace tercet::sandbox {
 namespace {
 
-constexpr const char* kCatalogVersion = "1";
-
 constexpr const char* kSchema = R"(
   CREATE TABLE snapshots (id TEXT PRIMARY KEY, manifest TEXT NOT NULL);
   CREATE TABLE snapshot_layers (
@@ -65,9 +63,8 @@ Catalog::Catalog(const std::filesystem::path& file, bool must_exist) : database_
                 file.string() + " is empty, but layers are stored beside it. Restore it, and any -wal file");
   if (version == "0")
     database_.transaction(Sync::now, [&] { database_.script(kSchema); });
-  else if (version != kCatalogVersion)
-    throw Error(Fault::corrupt, file.string() + " has format version " + version + ", and this release reads version " +
-                                    kCatalogVersion);
+  else if (version != "1" && version != "2")
+    throw Error(Fault::corrupt, file.string() + " has format version " + version + ", and this release reads 1 and 2");
   database_.script(kTriggers);
 }
 
@@ -87,10 +84,12 @@ std::vector<SandboxRecord> Catalog::sandboxes(std::set<std::string>* damaged) {
   return records;
 }
 
-std::vector<SourceRecord> Catalog::sources() {
+std::vector<SourceRecord> Catalog::sources(bool with_cached_steps) {
   const std::scoped_lock lock(mutex_);
   std::vector<SourceRecord> records;
-  for (const auto& row : database_.query("SELECT id, snapshot, record, checksum FROM sources ORDER BY rowid DESC"))
+  for (const auto& row : database_.query(
+           "SELECT id, snapshot, record, checksum FROM sources WHERE substr(id, 1, 1) != ? ORDER BY rowid DESC",
+           {with_cached_steps ? "-" : std::string(1, kCachedStepPrefix)}))
     if (row_is_intact(row)) records.push_back(source_of_row(row));
   return records;
 }
@@ -114,7 +113,8 @@ void Catalog::insert(const StoredSnapshot& snapshot) {
 
 void Catalog::insert(const SourceRecord& source) {
   const std::string text = encode_record(source);
-  database_.query("DELETE FROM sources WHERE id = ?", {source.info.id});  // a template that is built again
+  // A release that reads only version 1 would take a built template for a bare image, and might replace it with one.
+  if (!source.info.build.template_id.empty()) database_.script("PRAGMA user_version = 2");
   // The new row comes first, since the one that it replaces may be all that holds their common manifest.
   database_.query("INSERT INTO sources VALUES (?, NULL, ?, ?, ?)",
                   {source.info.id, source.snapshot, text, row_checksum(source.snapshot, text)});
@@ -141,11 +141,15 @@ void Catalog::put(SandboxRecord& record, Sync sync, const StoredSnapshot* head, 
   ++record.generation;
 }
 
-void Catalog::put(const SourceRecord& source, const StoredSnapshot& snapshot) {
+void Catalog::put(std::vector<SourceRecord> sources, const StoredSnapshot& snapshot) {
   const std::scoped_lock lock(mutex_);
   database_.transaction(Sync::now, [&] {
-    insert(snapshot);
-    insert(source);
+    for (SourceRecord& source : sources) {
+      source.snapshot = snapshot.id;
+      database_.query("DELETE FROM sources WHERE id = ?", {source.info.id});  // which may take the manifest with it
+      insert(snapshot);
+      insert(source);
+    }
   });
 }
 
@@ -155,9 +159,11 @@ void Catalog::remove_sandbox(const std::string& id) {
   database_.transaction(Sync::now, [&] { database_.query("DELETE FROM sandboxes WHERE id = ?", {id}); });
 }
 
-void Catalog::remove_source(const std::string& id) {
+void Catalog::remove_sources(const std::vector<std::string>& ids) {
   const std::scoped_lock lock(mutex_);
-  database_.transaction(Sync::now, [&] { database_.query("DELETE FROM sources WHERE id = ?", {id}); });
+  database_.transaction(Sync::now, [&] {
+    for (const std::string& id : ids) database_.query("DELETE FROM sources WHERE id = ?", {id});
+  });
 }
 
 StoredSnapshot Catalog::open(const std::string& snapshot, LayerStore& store) {

@@ -5,6 +5,7 @@
 #include <map>
 #include <set>
 
+#include "manager/builder.h"
 #include "manager/caretaker.h"
 #include "manager/sandbox.h"
 #include "manager/templates.h"
@@ -14,7 +15,8 @@ namespace tercet::sandbox {
 
 class Manager::Parts {
  public:
-  explicit Parts(ManagerOptions options) : services(std::move(options)), templates(services) {}
+  explicit Parts(ManagerOptions options)
+      : services(std::move(options)), templates(services), builder(services, templates) {}
 
   void take_up_sandboxes() {
     std::set<std::string> adopted;
@@ -37,6 +39,7 @@ class Manager::Parts {
 
   // False if a sandbox could not be saved, and so still runs.
   bool wind_down() {
+    builder.stop();
     caretaker_.reset();
     const auto all = roll();
     std::atomic<bool> complete = true;
@@ -105,6 +108,7 @@ class Manager::Parts {
 
   Services services;
   Templates templates;
+  Builder builder;
 
  private:
   using Gone = std::pair<std::string, std::string>;  // an id, and what to say of it
@@ -148,11 +152,11 @@ SandboxInfo Manager::create(const SandboxOptions& options, std::chrono::seconds 
   Services& services = parts_->services;
   const auto named_image = options.metadata.find(services.options.image_metadata_key);
   const bool by_metadata = !services.options.image_metadata_key.empty() && named_image != options.metadata.end();
-  const std::string& name = by_metadata ? named_image->second : options.template_name;
+  const std::string name = parts_->builder.entry_name(by_metadata ? named_image->second : options.template_name);
   SourceRecord source = parts_->templates.resolve(name);
   for (bool repaired = false;;) {
     try {
-      return parts_->start({.template_id = source.info.id,
+      return parts_->start({.template_id = source.info.template_id(),
                             .options = options,
                             .shape = source.info.shape,
                             .defaults = source.defaults,
@@ -235,13 +239,15 @@ std::vector<SnapshotInfo> Manager::snapshots() const {
 void Manager::remove_snapshot(const std::string& id_or_name) {
   const auto source = parts_->services.catalog.find_source(id_or_name);
   if (!source) throw Error(Fault::not_found, "snapshot or template " + id_or_name + " was not found");
-  parts_->services.catalog.remove_source(source->info.id);
+  parts_->services.catalog.remove_sources({source->info.id});
 }
 
 SnapshotInfo Manager::build_template(const std::string& name, const std::string& image, std::optional<Shape> shape,
                                      const Progress& progress) {
   return parts_->templates.build(name, image, shape, progress ? progress : options().progress).info;
 }
+
+Builder& Manager::builder() { return parts_->builder; }
 
 GuestLease Manager::guest(const std::string& id) { return parts_->find(id)->lease(); }
 std::vector<UsageSample> Manager::usage(const std::string& id) { return parts_->find(id)->usage(); }

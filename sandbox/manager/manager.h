@@ -16,6 +16,8 @@
 
 namespace tercet::sandbox {
 
+class Builder;
+
 struct ManagerOptions {
   std::filesystem::path state;
   std::filesystem::path cache;       // downloads, the guest's kernel and the base image; servers may share it
@@ -95,6 +97,7 @@ class Manager {
   // Fetches the image anew, and boots it once. The name may be the image's own.
   SnapshotInfo build_template(const std::string& name, const std::string& image, std::optional<Shape> shape,
                               const Progress& progress);
+  Builder& builder();  // makes templates from recipes
 
   // Resumes the sandbox if it may do so by itself; otherwise a paused one is Fault::conflict.
   GuestLease guest(const std::string& id);

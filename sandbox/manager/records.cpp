@@ -47,6 +47,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SandboxOptions, template_name, metadata, envi
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SandboxInfo, id, template_id, options, shape, defaults, timeout, started_at, ends_at,
                                    access_token, traffic_token, crashes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SandboxRecord, info, phase, never_saved, machine, address, suspended_at)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(BuildMark, template_id, name, id, start_command, ready_command)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SnapshotInfo, id, name, sandbox_id, image, shape, created_at)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SourceRecord, info, defaults, requirements, image_digest, image_layer, automatic)
 // NOLINTEND(modernize-avoid-c-arrays, misc-use-internal-linkage, modernize-type-traits)
@@ -60,8 +61,19 @@ std::string record_text(const nlohmann::json& fields) {
 }  // namespace
 
 std::string encode_record(const SandboxRecord& record) { return record_text(record); }
-std::string encode_record(const SourceRecord& record) { return record_text(record); }
 SandboxRecord decode_sandbox(const std::string& text) { return nlohmann::json::parse(text); }
-SourceRecord decode_source(const std::string& text) { return nlohmann::json::parse(text); }
+
+std::string encode_record(const SourceRecord& record) {
+  nlohmann::json fields = record;
+  if (!record.info.build.template_id.empty()) fields["build"] = record.info.build;
+  return record_text(fields);
+}
+
+SourceRecord decode_source(const std::string& text) {
+  const auto fields = nlohmann::json::parse(text);
+  SourceRecord record = fields;
+  record.info.build = fields.value("build", BuildMark());
+  return record;
+}
 
 }  // namespace tercet::sandbox

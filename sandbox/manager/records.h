@@ -25,7 +25,9 @@ struct SandboxRecord {
   std::int64_t generation = 0;
 };
 
-// What the catalog keeps of a template, or of a snapshot that a user asked for.
+inline constexpr char kCachedStepPrefix = 'c';  // of its id
+
+// What the catalog keeps of a template, of a snapshot that a user asked for, or of a build's cached step.
 struct SourceRecord {
   SnapshotInfo info;
   ProcessDefaults defaults;
@@ -36,6 +38,7 @@ struct SourceRecord {
   bool automatic = false;  // built on first use, so it follows the server's default shape
 
   bool is_template() const { return info.sandbox_id.empty(); }
+  bool is_cached_step() const { return info.id.starts_with(kCachedStepPrefix); }
 };
 
 // As JSON. `head`, `snapshot` and `generation` are columns of their own.

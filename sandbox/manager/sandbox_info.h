@@ -53,6 +53,15 @@ struct SandboxInfo {
   int crashes = 0;  // how often it went back to its last snapshot
 };
 
+// Which build made a template. All is empty for one that is only a booted image.
+struct BuildMark {
+  std::string template_id;
+  std::string name;  // the template's, without a tag
+  std::string id;    // a UUID
+  std::string start_command;
+  std::string ready_command;
+};
+
 // A snapshot that a user asked for, or a template. Either starts sandboxes by its id or its name.
 struct SnapshotInfo {
   std::string id;
@@ -61,6 +70,9 @@ struct SnapshotInfo {
   std::string image;
   Shape shape;
   WallTime created_at;
+  BuildMark build;
+
+  const std::string& template_id() const { return build.template_id.empty() ? id : build.template_id; }
 };
 
 }  // namespace tercet::sandbox

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <memory>
+#include <mutex>
 
 #include "manager/booter.h"
 #include "manager/catalog.h"
@@ -22,6 +23,7 @@ struct Services {
   std::unique_ptr<Network> network;
   std::unique_ptr<Hypervisor> hypervisor;
   std::unique_ptr<SparePool> spares;  // made after adoption
+  std::mutex naming;                  // held from reading a built template's entries to changing them
   std::atomic<std::uint64_t> crashes = 0;
 };
 

@@ -1,65 +1,43 @@
 #include "manager/templates.h"
 
-#include <spdlog/spdlog.h>
-
-#include <thread>
-
 #include "common/scratch_folder.h"
+#include "common/sha256.h"
 #include "manager/guest_disk.h"
-#include "protocol/guest_call.h"
+#include "manager/workbench.h"
 
 namespace tercet::sandbox {
 namespace {
 
 constexpr std::size_t kIdBytes = 12;
-// What the guest is still tidying away when it is saved, every sandbox would have to finish.
-constexpr std::chrono::milliseconds kSettling{300};
-constexpr const char* kTemplateAddress = "198.18.0.3";
+
+}  // namespace
+
+std::string new_id(char prefix) { return prefix + to_hex(random_bytes(kIdBytes)); }
+std::string derived_id(char prefix, const std::string& seed) {
+  return prefix + to_hex(sha256(seed).substr(0, kIdBytes));
+}
 
 bool is_id(const std::string& name) {
   return name.size() == 1 + 2 * kIdBytes && name.find_first_not_of("0123456789abcdef", 1) == std::string::npos;
 }
 
-// The SDK runs every command in a login shell. Reading that from the disk once, here, spares each sandbox doing so.
-void warm_up(GuestLink& link, const Image& image) {
-  try {
-    run_in_guest(link, {.caller = {image.user}, .command = {"/bin/bash", {"-l", "-c", ":"}}},
-                 Clock::now() + std::chrono::seconds(10));
-  } catch (const Error& error) {
-    spdlog::debug("no shell to warm up: {}", error.what());
-  }
+Templates::Turn::Turn(Templates& templates, std::string name) : templates_(templates), name_(std::move(name)) {
+  std::unique_lock lock(templates_.mutex_);
+  templates_.turn_ended_.wait(lock, [&] { return templates_.building_.insert(name_).second; });
 }
 
-}  // namespace
-
-std::string new_id(char prefix) { return prefix + to_hex(random_bytes(kIdBytes)); }
-
-// The sole right to build one name.
-class Templates::Turn {
- public:
-  Turn(Templates& templates, std::string name) : templates_(templates), name_(std::move(name)) {
-    std::unique_lock lock(templates_.mutex_);
-    templates_.turn_ended_.wait(lock, [&] { return templates_.building_.insert(name_).second; });
-  }
-  Turn(const Turn&) = delete;
-  Turn& operator=(const Turn&) = delete;
-  ~Turn() {
-    const std::scoped_lock lock(templates_.mutex_);
-    templates_.building_.erase(name_);
-    templates_.turn_ended_.notify_all();
-  }
-
- private:
-  Templates& templates_;
-  std::string name_;
-};
+Templates::Turn::~Turn() {
+  const std::scoped_lock lock(templates_.mutex_);
+  templates_.building_.erase(name_);
+  templates_.turn_ended_.notify_all();
+}
 
 Templates::Templates(Services& services) : services_(services), images_(services.options.cache) {}
 
-Image Templates::fetch(const std::string& reference, const Progress& progress) const {
+Image Templates::fetch(const std::string& reference, const Progress& progress, const RegistryLogin& login) const {
   if (is_local_image(reference) && !services_.options.local_images)
     throw Error(Fault::invalid, '"' + reference + "\" names a file on the server, which needs its --local-images flag");
-  return images_.fetch(reference, progress);
+  return images_.fetch(reference, progress, login);
 }
 
 bool Templates::is_current(const SourceRecord& source) const {
@@ -81,6 +59,7 @@ SourceRecord Templates::resolve(const std::string& name) {
   const Turn turn(*this, name);
   known = services_.catalog.find_source(name);
   if (known && is_usable(known)) return *known;
+  if (known && !known->info.build.id.empty()) return boot_again(*known);
   SourceRecord source = known.value_or(SourceRecord{.info = {.name = name, .image = name}, .automatic = true});
   const Image image = fetch(source.info.image, services_.options.progress);
   if (known && is_current(source) && source.image_digest == image.digest) return source;
@@ -94,22 +73,24 @@ SourceRecord Templates::build(const std::string& name, const std::string& image,
   const Turn turn(*this, name);
   const std::optional<SourceRecord> known = services_.catalog.find_source(name);
   if (known && !known->is_template()) throw Error(Fault::conflict, '"' + name + "\" is the name of a snapshot");
-  return boot_and_store({.info = {.id = known ? known->info.id : "",
-                                  .name = name,
-                                  .image = image,
-                                  .shape = shape.value_or(services_.options.shape)}},
-                        fetch(image, progress), progress);
+  std::string id = known ? known->info.id : "";
+  for (const SourceRecord& tag : services_.catalog.sources())  // then this becomes that template's default
+    if (tag.info.build.name == name) id = tag.info.template_id();
+  return boot_and_store(
+      {.info = {.id = id, .name = name, .image = image, .shape = shape.value_or(services_.options.shape)}},
+      fetch(image, progress), progress);
 }
 
 SourceRecord Templates::repair(const SourceRecord& damaged) {
   const Turn turn(*this, damaged.info.name);
   if (const auto now = services_.catalog.find_source(damaged.info.id); now && now->snapshot != damaged.snapshot)
     return *now;
+  if (!damaged.info.build.id.empty()) return boot_again(damaged);
   return boot_and_store(damaged, fetch(damaged.info.image, services_.options.progress), services_.options.progress);
 }
 
 std::shared_ptr<Layer> Templates::image_layer(const Image& image, const Progress& progress) {
-  for (const SourceRecord& source : services_.catalog.sources()) {
+  for (const SourceRecord& source : services_.catalog.sources(true)) {
     if (source.image_digest != image.digest) continue;
     try {
       std::shared_ptr<Layer> layer = services_.store.open(source.image_layer);
@@ -125,28 +106,38 @@ std::shared_ptr<Layer> Templates::image_layer(const Image& image, const Progress
   return services_.store.import(scratch.path / "disk");
 }
 
-SourceRecord Templates::boot_and_store(SourceRecord source, const Image& image, const Progress& progress) {
+Snapshot Templates::unpack(const Image& image, SourceRecord& source, const Progress& progress) {
   const std::shared_ptr<Layer> layer = image_layer(image, progress);
-  const Snapshot disk = services_.booter.with_modules(new_guest_disk(source.info.shape, layer, services_.store));
+  source.image_digest = image.digest;
+  source.image_layer = layer->name();
+  return new_guest_disk(source.info.shape, layer, services_.store);
+}
+
+SourceRecord Templates::boot_and_store(SourceRecord source, const Image& image, const Progress& progress) {
+  const Snapshot disk = unpack(image, source, progress);
   progress("booting " + source.info.name);
-  GuestLink link;
-  const std::unique_ptr<Machine> machine =
-      services_.booter.boot(*services_.hypervisor, disk, link, {"template", kTemplateAddress});
-  warm_up(link, image);
-  link.sync_disk(Clock::now() + std::chrono::seconds(60));  // or every sandbox would write the same blocks again
-  std::this_thread::sleep_for(kSettling);
-  const StoredSnapshot stored = store_snapshot(machine->capture(Machine::After::hold).snapshot, services_.store);
+  source.defaults = {image.environment, image.user, image.folder};
+  const StoredSnapshot stored = Workbench(services_, disk).finish(source);
 
   if (source.info.id.empty()) source.info.id = new_id('t');
   source.info.created_at = std::chrono::system_clock::now();
-  source.defaults = {image.environment, image.user, image.folder};
-  source.snapshot = stored.id;
-  source.requirements = stored.contents.kind.requirements();
-  source.image_digest = image.digest;
-  source.image_layer = layer->name();
-  services_.catalog.put(source, stored);
+  services_.catalog.put({source}, stored);
   progress("template " + source.info.name + " is ready");
   return source;
+}
+
+// Its steps need not run again: they are on its disk, which was synced before it was saved.
+SourceRecord Templates::boot_again(SourceRecord built) {
+  services_.options.progress("booting " + built.info.name);
+  const std::string before = built.snapshot;
+  const Snapshot disk = services_.catalog.open(before, services_.store).contents.without_memory();
+  const StoredSnapshot stored = Workbench(services_, disk).finish(built);
+  const std::scoped_lock naming(services_.naming);
+  std::vector<SourceRecord> entries = services_.catalog.sources();  // its tags, as they are by now
+  std::erase_if(entries, [&](const SourceRecord& entry) { return entry.snapshot != before || !entry.is_template(); });
+  for (SourceRecord& entry : entries) entry.requirements = built.requirements;
+  services_.catalog.put(entries, stored);
+  return built;
 }
 
 }  // namespace tercet::sandbox

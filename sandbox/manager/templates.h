@@ -22,13 +22,28 @@ class Templates {
                      const Progress& progress);
   SourceRecord repair(const SourceRecord& damaged);
 
- private:
-  class Turn;
+  Image fetch(const std::string& reference, const Progress& progress, const RegistryLogin& login = {}) const;
+  // The image under an empty writable disk of the source's size. Notes the image in `source`.
+  Snapshot unpack(const Image& image, SourceRecord& source, const Progress& progress);
 
-  Image fetch(const std::string& reference, const Progress& progress) const;
+  // The sole right to build one name.
+  class Turn {
+   public:
+    Turn(Templates& templates, std::string name);
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+    ~Turn();
+
+   private:
+    Templates& templates_;
+    std::string name_;
+  };
+
+ private:
   bool is_current(const SourceRecord& source) const;
   std::shared_ptr<Layer> image_layer(const Image& image, const Progress& progress);
   SourceRecord boot_and_store(SourceRecord source, const Image& image, const Progress& progress);
+  SourceRecord boot_again(SourceRecord built);
 
   Services& services_;
   ImageStore images_;
@@ -38,5 +53,7 @@ class Templates {
 };
 
 std::string new_id(char prefix);
+std::string derived_id(char prefix, const std::string& seed);  // always the same for one seed
+bool is_id(const std::string& name);
 
 }  // namespace tercet::sandbox

@@ -23,6 +23,7 @@ Refusal::Refusal(Problem problem, const std::string& message) : Error(fault_of(p
 
 std::string pack_request(const Request& request) { return with_size(encode(request)); }
 std::string pack_reply(const Reply& reply) { return with_size(encode(reply)); }
+std::string pack_placement(const Placement& placement) { return with_size(encode(placement)); }
 
 std::string pack_output_header(Source source, std::size_t size) {
   constexpr std::uint8_t kKind = 2;
@@ -40,5 +41,6 @@ std::size_t missing_bytes(std::string_view start) {
 
 Request unpack_request(std::string_view message) { return decode<Request>(message.substr(kSizePrefix)); }
 Reply unpack_reply(std::string_view message) { return decode<Reply>(message.substr(kSizePrefix)); }
+Placement unpack_placement(std::string_view message) { return decode<Placement>(message.substr(kSizePrefix)); }
 
 }  // namespace tercet::sandbox::wire

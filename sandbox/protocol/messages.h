@@ -155,9 +155,28 @@ struct Dial {           // Done, and then raw bytes both ways
   static auto fields(auto& self) { return std::tie(self.port); }
 };
 
+struct PlaceFiles {  // takes Placements to the stream's end, each followed by its contents; Done
+  Caller caller;
+  std::string owner;
+  static auto fields(auto& self) { return std::tie(self.caller, self.owner); }
+};
+struct Placement {
+  std::string path;
+  std::uint32_t mode = 0;  // with the type: a file, a folder or a symbolic link
+  std::uint64_t size = 0;
+  std::int64_t modified_s = 0;
+  std::string link;  // a symbolic link's text, or the path that a file is a hard link to
+  static auto fields(auto& self) { return std::tie(self.path, self.mode, self.size, self.modified_s, self.link); }
+};
+struct AddUser {  // Done, also if there is one of that name
+  std::string name;
+  bool with_sudo = false;
+  static auto fields(auto& self) { return std::tie(self.name, self.with_sudo); }
+};
+
 using Request = std::variant<StartProcess, ConnectProcess, ListProcesses, SignalProcess, ResizeTerminal, FeedProcess,
                              CloseInput, ReadFile, WriteFile, StatPath, ListFolder, MakeFolder, MovePath, RemovePath,
-                             WatchFolder, PollWatcher, RemoveWatcher, ReportUsage, SyncDisk, Dial>;
+                             WatchFolder, PollWatcher, RemoveWatcher, ReportUsage, SyncDisk, Dial, PlaceFiles, AddUser>;
 
 // Replies.
 
@@ -245,6 +264,7 @@ class Refusal : public Error {
 inline constexpr std::size_t kSizePrefix = 4;
 std::string pack_request(const Request& request);
 std::string pack_reply(const Reply& reply);
+std::string pack_placement(const Placement& placement);
 // All of a packed Output but its bytes, which then need no copy.
 std::string pack_output_header(Source source, std::size_t size);
 
@@ -252,5 +272,6 @@ std::string pack_output_header(Source source, std::size_t size);
 std::size_t missing_bytes(std::string_view start);
 Request unpack_request(std::string_view message);
 Reply unpack_reply(std::string_view message);
+Placement unpack_placement(std::string_view message);
 
 }  // namespace tercet::sandbox::wire

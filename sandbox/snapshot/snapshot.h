@@ -33,6 +33,7 @@ struct Snapshot {
   ExtentMap disk;
 
   bool has_memory() const { return devices.size() > 0; }
+  Snapshot without_memory() const { return {.kind = kind, .shape = shape, .disk_bytes = disk_bytes, .disk = disk}; }
 };
 
 // A snapshot whose layers are durable. While it lives, they are not collected.

@@ -43,13 +43,24 @@ TEST_F(Catalogs, LayersAreReferencedForAsLongAsAnythingNeedsThem) {
   catalog.put(record, Sync::now, &second);
   EXPECT_EQ(catalog.referenced_layers().size(), 2);
 
-  catalog.put({.info = {.id = "s2", .name = "latest"}, .snapshot = second.id}, second);
+  catalog.put({{.info = {.id = "s2", .name = "latest"}}}, second);
   EXPECT_EQ(catalog.referenced_layers(), second.layers);
   EXPECT_FALSE(catalog.find_source("s1"));
   catalog.remove_sandbox("i1");
   EXPECT_EQ(catalog.referenced_layers(), second.layers);
-  catalog.remove_source("s2");
+  catalog.remove_sources({"s2"});
   EXPECT_TRUE(catalog.referenced_layers().empty());
+}
+
+TEST_F(Catalogs, OnlyABuildRaisesTheVersion) {
+  const StoredSnapshot head = snapshot_of("a");
+  const auto version = [&] { return Database(file).query("PRAGMA user_version").at(0).at(0); };
+  Catalog(file).put({{.info = {.id = "t1"}}}, head);
+  EXPECT_EQ(version(), "1");
+  Catalog(file).put({{.info = {.id = "t1", .build = {"t1"}}}, {.info = {.id = "c1", .build = {"t1"}}}}, head);
+  EXPECT_EQ(version(), "2");
+  EXPECT_EQ(Catalog(file).sources().size(), 1);
+  EXPECT_EQ(Catalog(file).sources(true).size(), 2);
 }
 
 TEST_F(Catalogs, ADamagedRecordIsLeftOutAndKeepsItsLayers) {
@@ -63,16 +74,16 @@ TEST_F(Catalogs, ADamagedRecordIsLeftOutAndKeepsItsLayers) {
 }
 
 TEST_F(Catalogs, ANewerFormatOrAnotherFileIsRefusedUntouched) {
-  Database(file).script("PRAGMA user_version = 2");
-  expect_fault(Fault::corrupt, "version 2", [&] { Catalog{file}; });
+  Database(file).script("PRAGMA user_version = 3");
+  expect_fault(Fault::corrupt, "version 3", [&] { Catalog{file}; });
   const std::string text(5000, 'x');
   replace_file(file, text);
   expect_fault(Fault::corrupt, "not a database", [&] { Catalog{file}; });
   EXPECT_EQ(read_file(file), text);
 }
 
-// Stored records must open in every later release, so these two are pinned.
-TEST(Records, VersionOneReadsAndWritesAsItDid) {
+// Stored records must open in every later release, so these are pinned.
+TEST(Records, EachVersionReadsAndWritesAsItDid) {
   const std::string shape = R"("shape":{"cpus":2,"disk_mib":64,"memory_mib":256})";
   const std::string defaults = R"("defaults":{"environment":{"A":"b"},"folder":"/w","user":"u"})";
   const std::string sandbox =
@@ -88,6 +99,10 @@ TEST(Records, VersionOneReadsAndWritesAsItDid) {
                              R"("name":"n","sandbox_id":"",)" +
                              shape + R"(},"requirements":"r"})";
   EXPECT_EQ(encode_record(decode_source(source)), source);
+  std::string built = source;  // version 2
+  built.insert(built.find(R"("defaults")"),
+               R"("build":{"id":"u","name":"n","ready_command":"r","start_command":"s","template_id":"t"},)");
+  EXPECT_EQ(encode_record(decode_source(built)), built);
 }
 
 }  // namespace

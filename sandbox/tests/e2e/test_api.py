@@ -24,6 +24,7 @@ from e2b import (
 )
 from e2b.exceptions import SandboxNotRunningException
 from harness import ROOT, background, eventually, output
+from image_building import entry, tar
 from prometheus_client.parser import text_string_to_metric_families
 
 CONTRACT = yaml.safe_load((ROOT / "sandbox/api/openapi.yaml").read_text())
@@ -75,9 +76,10 @@ def test_an_unknown_route_is_named(api, method, path, status):
 def test_every_operation_answers_as_the_contract_says(api):
     untried = {(method, path) for path, item in CONTRACT["paths"].items() for method in item if method != "parameters"}
 
-    def call(method, path, name="", body=None, **query):
+    def call(method, path, name="", body=None, item="", **query):
         untried.discard((method, path))
-        reply = api.request(method, path.format(id=name), json=body, params=query)
+        data = {"content" if isinstance(body, bytes) else "json": body}
+        reply = api.request(method, path.format(id=name, build=item, hash=item), **data, params=query)
         promise = CONTRACT["paths"][path][method]["responses"].get(str(reply.status_code))
         assert promise, (method, path, reply.text)
         promise = CONTRACT["components"]["responses"].get(promise.get("$ref", "").split("/")[-1], promise)
@@ -110,10 +112,24 @@ def test_every_operation_answers_as_the_contract_says(api):
     assert sampled.keys() == {one}
     assert call("get", "/v2/templates/{id}", "base:default")["templateID"] == base
     assert "--local-images" not in call("post", "/tercet/templates", body={"image": "/no/such.tar"})["error"]["message"]
+    dropped, kept = (call("post", path, body={"name": "contract"}) for path in ("/v2/templates", "/v3/templates"))
+    built, status = kept["templateID"], "/templates/{id}/builds/{build}/status"
+    call("delete", "/tercet/templates/{id}/builds/{build}", built, item=dropped["buildID"])
+    assert "cancelled" in call("get", status, built, item=dropped["buildID"])["reason"]["message"]
+    call("put", "/tercet/uploads/{hash}", body=tar([entry("file")]), item="a" * 64)
+    assert call("get", "/templates/{id}/files/{hash}", built, item="a" * 64)["present"]
+    call("post", "/v2/templates/{id}/builds/{build}", built, {"fromTemplate": "base"}, kept["buildID"])
+    eventually(lambda: call("get", status, built, item=kept["buildID"])["status"] != "building")
+    assert call("post", "/templates/tags", body={"target": "contract", "tags": ["v1"]})["buildID"] == kept["buildID"]
+    assert call("get", "/v2/templates/{id}", built)["defaultBuild"]["tags"] == ["v1", "default"]
+    call("delete", "/templates/tags", body={"name": "contract", "tags": ["default"]})
+    assert [tag["tag"] for tag in call("get", "/templates/{id}/tags", built)] == ["v1"]
+    assert [build["status"] for build in call("get", "/templates/{id}/builds", built)] == ["ready", "error"]
     for method, path in sorted(untried):
         if method == "get":
             assert call(method, path, one), path
-    call("delete", "/templates/{id}", snapshot)
+    for name in snapshot, built:
+        call("delete", "/templates/{id}", name)
     for name in made:
         call("delete", "/sandboxes/{id}", name)
     assert not untried
@@ -125,7 +141,7 @@ def test_the_key_is_required_everywhere_but_health(server, stranger):
     for path, item in CONTRACT["paths"].items():
         for method in item.keys() - {"parameters"}:
             for headers in {}, {"X-API-Key": server.key[:-1]}:
-                reply = stranger.request(method, path.format(id=NO_SUCH_ID), headers=headers)
+                reply = stranger.request(method, re.sub(r"{\w+}", NO_SUCH_ID, path), headers=headers)
                 assert reply.status_code == (200 if path == "/health" else 401), (method, path)
     with pytest.raises(AuthenticationException):
         server.create(api_key="e2b_" + "0" * 40)

@@ -1,0 +1,122 @@
+#include "guest/provisioning.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <filesystem>
+
+#include "common/fd.h"
+#include "guest/entries.h"
+#include "guest/refusal.h"
+
+namespace tercet::sandbox::agent {
+namespace {
+
+std::optional<wire::Placement> next_placement(int socket) {
+  std::string message(1, '\0');
+  if (receive_some(socket, message, kNoDeadline) == 0) return std::nullopt;
+  while (const std::size_t missing = wire::missing_bytes(message)) {
+    message.resize(message.size() + missing);
+    receive_all(socket, std::span(message).last(missing), kNoDeadline);
+  }
+  return wire::unpack_placement(message);
+}
+
+void receive_contents(int socket, const std::string& path, std::uint64_t size) {
+  const Fd file = open_file(path, O_WRONLY | O_CREAT | O_EXCL);
+  std::array<char, 65536> block;
+  for (std::size_t count = 0; size > 0; size -= count) {
+    count = std::min<std::uint64_t>(size, block.size());
+    receive_all(socket, {block.data(), count}, kNoDeadline);
+    write_all(file.get(), {block.data(), count});
+  }
+}
+
+// A folder that is there stays as it is, even behind a link. Anything else is replaced, and not written through.
+void place(int socket, const wire::Placement& entry, const User& owner) {
+  const char* path = entry.path.c_str();
+  if (S_ISDIR(entry.mode) && is_folder(path)) return;
+  make_folders(std::filesystem::path(entry.path).parent_path(), owner);
+  if (unlink(path) < 0 && errno != ENOENT) refuse_errno("replace", path);
+  if (S_ISDIR(entry.mode)) {
+    make_folders(path, owner);
+  } else if (S_ISLNK(entry.mode)) {
+    if (symlink(entry.link.c_str(), path) < 0) refuse_errno("create", path);
+  } else if (!entry.link.empty()) {
+    if (link(entry.link.c_str(), path) < 0) refuse_errno("make the hard link", path);
+    return;
+  } else {
+    receive_contents(socket, entry.path, entry.size);
+  }
+  const std::array<timespec, 2> times{{{0, UTIME_NOW}, {entry.modified_s, 0}}};
+  if (lchown(path, owner.uid, owner.gid) < 0 || (!S_ISLNK(entry.mode) && chmod(path, entry.mode & 07777) < 0) ||
+      utimensat(AT_FDCWD, path, times.data(), AT_SYMLINK_NOFOLLOW) < 0)
+    refuse_errno("set the owner, mode and time of", path);
+}
+
+void append_line(const std::string& path, const std::string& line, unsigned mode) {
+  const Fd file = open_file(path, O_WRONLY | O_CREAT | O_APPEND, mode);
+  const std::string before = read_file(path);
+  write_all(file.get(), (before.empty() || before.ends_with('\n') ? "" : "\n") + line + '\n');
+}
+
+std::optional<User> find_if_known(const Accounts& accounts, const std::string& who) try {
+  return accounts.find(who);
+} catch (const wire::Refusal&) {
+  return std::nullopt;
+}
+
+void create_account(const Accounts& accounts, const std::string& name) {
+  User user{.name = name, .uid = 1000, .home = "/home/" + name};
+  const auto is_free = [&](std::uint32_t id) {
+    return parse_integer(accounts.user_name(id)) == id && parse_integer(accounts.group_name(id)) == id;
+  };
+  while (!is_free(user.uid)) ++user.uid;
+  const std::optional<User> in_own_group = find_if_known(accounts, ':' + name);
+  user.gid = in_own_group ? in_own_group->gid : user.uid;
+  const std::string group = std::to_string(user.gid);
+  const char* shell = access("/bin/bash", X_OK) == 0 ? "/bin/bash" : "/bin/sh";
+  append_line("/etc/passwd", name + ":x:" + std::to_string(user.uid) + ':' + group + "::" + user.home + ':' + shell,
+              0644);
+  if (!in_own_group) append_line("/etc/group", name + ":x:" + group + ':', 0644);
+  append_line("/etc/shadow", name + ":*::0:99999:7:::", 0600);
+
+  make_folders("/home", {});
+  make_folders(user.home, user);
+  if (chown(user.home.c_str(), user.uid, user.gid) < 0) refuse_errno("hand over", user.home);
+  for (const FolderItem& item : read_folder("/etc/skel")) {
+    const std::string model = join_path("/etc/skel", item.name);
+    const Fd copy(std::filesystem::is_regular_file(model)
+                      ? open(join_path(user.home, item.name).c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0644)
+                      : -1);
+    if (copy && fchown(copy.get(), user.uid, user.gid) == 0) write_all(copy.get(), read_file(model));
+  }
+}
+
+}  // namespace
+
+void serve_blocking(int socket, const wire::PlaceFiles& request) {
+  const Accounts accounts = Accounts::read();
+  const User user = accounts.find(request.caller.user);
+  const User owner = accounts.find(request.owner);
+  while (std::optional<wire::Placement> entry = next_placement(socket)) {
+    entry->path = resolve_path(entry->path, request.caller, user);
+    if (!S_ISLNK(entry->mode) && !entry->link.empty()) entry->link = resolve_path(entry->link, request.caller, user);
+    place(socket, *entry, owner);
+  }
+  write_all(socket, wire::pack_reply(wire::Done{}));
+}
+
+void serve_blocking(int socket, const wire::AddUser& request) {
+  const Accounts accounts = Accounts::read();
+  if (!find_if_known(accounts, request.name)) create_account(accounts, request.name);
+  if (request.with_sudo) {
+    make_folders("/etc/sudoers.d", {});
+    append_line("/etc/sudoers.d/" + request.name, request.name + " ALL=(ALL:ALL) NOPASSWD: ALL", 0440);
+  }
+  write_all(socket, wire::pack_reply(wire::Done{}));
+}
+
+}  // namespace tercet::sandbox::agent

@@ -1,0 +1,53 @@
+#include "manager/uploads.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "common/error.h"
+#include "common/scratch_folder.h"
+#include "image/copy_archive.h"
+#include "image/recipe.h"
+
+namespace tercet::sandbox {
+
+Uploads::Uploads(std::filesystem::path folder, std::filesystem::path scratch)
+    : folder_(std::move(folder)), scratch_(std::move(scratch)) {}
+
+std::filesystem::path Uploads::path_of(const std::string& hash) const {
+  if (!is_files_hash(hash)) throw Error(Fault::invalid, "the files' hash must be 64 lower-case hex digits");
+  return folder_ / hash;
+}
+
+std::optional<std::filesystem::path> Uploads::find(const std::string& hash) const {
+  std::filesystem::path path = path_of(hash);
+  if (utimensat(AT_FDCWD, path.c_str(), nullptr, 0) < 0) return std::nullopt;
+  return path;
+}
+
+void Uploads::add(const std::string& hash, const std::function<std::size_t(std::span<char>)>& read) const {
+  const std::filesystem::path path = path_of(hash);
+  const ScratchFolder scratch(scratch_);
+  const std::filesystem::path draft = scratch.path / "upload";
+  const Fd file = open_file(draft, O_WRONLY | O_CREAT);
+  std::string block(std::size_t{256} << 10, '\0');
+  for (std::uint64_t total = 0; const std::size_t count = read(block);) {
+    if ((total += count) > kMaxUploadBytes) throw Error(Fault::invalid, "the archive is larger than 32 GiB");
+    write_all(file.get(), {block.data(), count});
+  }
+  read_copy_archive(draft, kMaxUploadBytes, [](const CopiedEntry&, TarReader&) {});
+  checked(fsync(file.get()), "write an upload");
+  make_folder(folder_);
+  checked(rename(draft.c_str(), path.c_str()), "store an upload");
+}
+
+void Uploads::remove_unused(std::chrono::hours age) const {
+  std::error_code gone;
+  for (const auto& file : std::filesystem::directory_iterator(folder_, gone)) {
+    const auto used = file.last_write_time(gone);
+    if (!gone && is_files_hash(file.path().filename().string()) && used < decltype(used)::clock::now() - age)
+      std::filesystem::remove(file, gone);
+  }
+}
+
+}  // namespace tercet::sandbox

@@ -1,0 +1,150 @@
+#include <gtest/gtest.h>
+#include <sys/stat.h>
+
+#include <random>
+
+#include "common/scratch_folder.h"
+#include "common/tests/expect_fault.h"
+#include "image/build_context.h"
+#include "image/copy_archive.h"
+#include "image/dockerfile.h"
+
+namespace tercet::sandbox {
+namespace {
+
+std::string listing_of(std::string_view text, const Variables& given = {}) {
+  const Dockerfile dockerfile = parse_dockerfile(text, given);
+  std::string listing = dockerfile.image;
+  for (const DockerfileStep& each : dockerfile.steps) {
+    listing += ';' + each.step.verb;
+    for (const std::string& word : each.sources) listing += '<' + word;
+    for (const std::string& word : each.step.arguments) listing += '|' + word;
+  }
+  return listing;
+}
+
+constexpr std::string_view kSampleDockerfile = R"(# syntax=docker/dockerfile:1
+ARG V=3
+from --platform=$TARGETPLATFORM python:$V AS only
+ARG V
+ARG UNSET GIVEN=no
+env A="b c" \
+  # a comment
+
+  D=$V
+ENV OLD some words
+LABEL a=b
+Copy --chown=me --chmod=750 $D/*.py "x y" /app/
+RUN ["echo", "$A"]
+SHELL ["bash", "-ec"]
+RUN echo $((1 << 2)) && cat >f <<-'END'
+	# kept
+	END
+RUN <<END
+#!/usr/bin/env python
+END
+)";
+
+TEST(Dockerfiles, ReadTheSameHoweverTheyWereSaved) {
+  const std::string expected =
+      "python:3;ARG|V|'3';ARG|GIVEN|'it'\\''s';ENV|A|\"b c\"|D|$V;ENV|OLD|some words;COPY<3/*.py<x y||/app/|me|750;"
+      "RUN|echo|$A;RUN|bash|-ec|echo $((1 << 2)) && cat >f <<-'END'\n# kept\nEND;"
+      "RUN|bash|-ec|/usr/bin/env python /dev/fd/3 3<<'END'\n#!/usr/bin/env python\nEND";
+  for (const char* ending : {"\n", "\r\n", "\r", "\r\r\n"}) {
+    std::string text = "\xEF\xBB\xBF";
+    for (const char letter : kSampleDockerfile) text += letter == '\n' ? ending : std::string(1, letter);
+    EXPECT_EQ(listing_of(text, {{"GIVEN", "it's"}}), expected);
+  }
+}
+
+TEST(Dockerfiles, WhatIsWrongIsNamedWithItsLine) {
+  for (const auto& [text, words] :
+       std::vector<std::pair<std::string, std::string>>{{"# nothing", "no FROM"},
+                                                        {"RUN x", "line 1: RUN comes before FROM"},
+                                                        {"FROM a\n\nFROM b", "line 3: a second FROM"},
+                                                        {"FROM a\nCOPY --from=b c d", "--from=b"},
+                                                        {"FROM a\nRUN --mount=type=secret x", "type=secret"},
+                                                        {"FROM a\nADD https://b.invalid c", "URL"},
+                                                        {"FROM a\nCOPY b", "a destination"},
+                                                        {"FROM a\nENV A='b", "not closed"},
+                                                        {"FROM a\nRUN <<E\nb", "line 2: no line ends"},
+                                                        {"FROM a\nRUN caf\xE9", "line 2: it is not UTF-8"},
+                                                        {"FROM a\nRUM x", "not an instruction"},
+                                                        {"# escape=`\nFROM a", "escape"},
+                                                        {std::string("\xFF\xFE"
+                                                                     "F\0",
+                                                                     4),
+                                                         "UTF-16"},
+                                                        {std::string(kMaxDockerfileBytes + 1, '#'), "1 MiB"}})
+    expect_fault(Fault::invalid, words, [&] { parse_dockerfile(text, {}); });
+}
+
+TEST(Dockerfiles, MutationsAreReadOrRefused) {
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
+  constexpr std::string_view kMarks = "\\\"'${}<-[\n =:#\xFF";
+  int refused = 0;
+  for (int round = 0; round < 300; ++round) {
+    std::string text(kSampleDockerfile);
+    for (int change = 0; change < 3; ++change) text[random() % text.size()] = kMarks[random() % kMarks.size()];
+    try {
+      parse_dockerfile(text, {});
+    } catch (const Error&) {
+      ++refused;
+    }
+  }
+  EXPECT_TRUE(refused > 0 && refused < 300) << refused;
+}
+
+TEST(Expansions, FollowEachDialect) {
+  const Variables known{{"A", "x.y.z"}, {"E", ""}, {"BIG", std::string(100'000, 'b')}};
+  const auto docker = [&](const std::string& word) { return expand_variables(word, known, Dialect::docker); };
+  EXPECT_EQ(docker("$A/${A}$N ${E:-d}${E-d} ${E:+p}${E+q} ${N:-${A%.*}} $1$"), "x.y.z/x.y.z d q x.y $1$");
+  EXPECT_EQ(docker("${A#*.} ${A##*.} ${A%%.*} ${A#q}"), "y.z z x x.y.z");
+  EXPECT_EQ(docker(R"('$A\' "$A\"\n'" \$A\ )"), R"($A\ x.y.z"\n' $A )");
+  EXPECT_EQ(expand_variables(R"x('$A' "\n $(id))x", known, Dialect::e2b), R"x('x.y.z' "\n $(id))x");
+  std::string deep;
+  for (int level = 0; level < 40; ++level) deep += "${N:-";
+  expect_fault(Fault::invalid, "nested", [&] { docker(deep); });
+  expect_fault(Fault::invalid, "127 KiB", [&] { docker("$BIG$BIG"); });
+  expect_fault(Fault::invalid, "not supported", [&] { docker("${A/x/y}"); });
+}
+
+TEST(BuildContexts, HoldWhatIsNotIgnored) {
+  const ScratchFolder scratch(testing::TempDir());
+  const std::filesystem::path folder = scratch.path / "context";
+  const std::filesystem::path archive = scratch.path / "tar";
+  for (const char* name : {"a.py", "b.log", "src/c.py", "src/deep/d.log", "out/e", "out/keep"}) {
+    make_folder((folder / name).parent_path());
+    replace_file(folder / name, "1");
+  }
+  replace_file(folder / ".dockerignore", "\xEF\xBB\xBF**/*.log\r\n\r\n# a.py\r\n /out/ \r\n!out/keep\r\n.*");
+  std::filesystem::create_symlink("..", folder / "src/up");
+  std::filesystem::create_symlink("..", folder / ".out");
+  const BuildContext context(folder);
+  const auto packed = [&](const std::string& pattern) {
+    context.pack(context.find(pattern), archive);
+    std::string names;
+    read_copy_archive(archive, 9,
+                      [&](const CopiedEntry& entry, TarReader&) { names += entry.path + entry.link + ' '; });
+    return names;
+  };
+  EXPECT_EQ(packed("."), " a.py out/keep src src/c.py src/deep src/up.. ");
+  EXPECT_EQ(packed("/s*/*.py"), " c.py ");
+  EXPECT_EQ(packed("../out/"), " keep ");
+  expect_fault(Fault::invalid, "more than 0 MiB", [&] { read_copy_archive(archive, 0, [](const CopiedEntry&, TarReader&) {}); });
+  expect_fault(Fault::invalid, ".dockerignore names it", [&] { context.find("b.log"); });
+  expect_fault(Fault::invalid, "leads out", [&] { context.find(".out/tar"); });
+
+  const auto hash = [&] { return context.pack({folder}, archive); };
+  const std::string first = hash();
+  replace_file(folder / "a.py", "1");
+  replace_file(folder / "b.log", "2");
+  EXPECT_EQ(hash(), first);
+  replace_file(folder / "a.py", "2");
+  EXPECT_NE(hash(), first);
+  replace_file(folder / "a.py", "1", 0700);
+  EXPECT_NE(hash(), first);
+}
+
+}  // namespace
+}  // namespace tercet::sandbox
