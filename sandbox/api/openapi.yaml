@@ -317,7 +317,8 @@ paths:
     parameters: *id
     delete:
       summary: >
-        Delete a template with all its builds, one NAME:TAG, or a snapshot. Sandboxes that started from it go on
+        Delete a template with all its builds, a NAME:BUILD with its tags, one NAME:TAG, or a snapshot. Sandboxes that
+        started from it go on
       responses: *done
   /v3/templates:
     post: &open
@@ -615,9 +616,11 @@ components:
             type: object
             required: [type, args]
             properties:
-              type: {enum: [RUN, COPY, ENV, ARG, WORKDIR, USER]}
+              type: {enum: [RUN, COPY, ENV, ARG, WORKDIR, USER, FROM]}
               args: *strings
               filesHash: *digest
+              fromStage: {type: integer, minimum: 0, description: The earlier stage that a COPY or a FROM reads}
+              text: {type: string, description: A word that expands to the contents of a COPY's one file}
               force: *force
         startCmd: {type: string}
         readyCmd: {type: string}

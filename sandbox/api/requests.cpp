@@ -278,11 +278,14 @@ Recipe parse_recipe(std::string_view body) {
                 .ready_command = fields.long_text("readyCmd")};
   if (recipe.image.empty() == recipe.parent.empty()) fields.reject("fromImage", "given, or else fromTemplate");
   if (!recipe.start_command.empty() && recipe.ready_command.empty()) recipe.ready_command = "sleep 20";  // as on E2B
+  std::size_t later_stages = 0;
   for (const RequestFields& step : fields.objects("steps", kMaxSteps)) {
-    recipe.steps.push_back(
-        {step.text("type", 255), step.texts("args"), step.text("filesHash", 255), step.flag("force").value_or(false)});
+    recipe.steps.push_back({step.text("type", 255), step.texts("args"), step.text("filesHash", 255),
+                            step.long_text("text"), step.integer("fromStage", 0, kMaxSteps),
+                            step.flag("force").value_or(false)});
     try {
-      check_step(recipe.steps.back(), recipe.dialect);
+      check_step(recipe.steps.back(), recipe.dialect, later_stages);
+      if (recipe.steps.back().verb == "FROM") ++later_stages;
     } catch (const Error& error) {
       throw HttpError(400, "step " + std::to_string(recipe.steps.size()) + ": " + error.what());
     }

@@ -12,14 +12,14 @@ struct Refusal {
   const char* reason;
 };
 
-constexpr const char* kNoTeams =
-    "templates have no teams, no history of tags, and no logs but those in a build's status";
+constexpr const char* kOtherTemplateRoutes =
+    "builds begin at /v3/templates, their logs are in their status, and there are no teams or tag histories";
 
 constexpr std::array kRefusals{
-    Refusal{"/templates", kNoTeams},
-    Refusal{"/v2/templates", kNoTeams},
-    Refusal{"/v3/templates", kNoTeams},
-    Refusal{"/default-templates", kNoTeams},
+    Refusal{"/templates", kOtherTemplateRoutes},
+    Refusal{"/v2/templates", kOtherTemplateRoutes},
+    Refusal{"/v3/templates", kOtherTemplateRoutes},
+    Refusal{"/default-templates", kOtherTemplateRoutes},
     Refusal{"/volumes", "there are no volumes"},
     Refusal{"/volumecontent", "there are no volumes"},
     Refusal{"/secrets", "there is no store of secrets"},

@@ -22,7 +22,8 @@ TemplateGroup require_template(const ControlCall& call, const std::string& refer
   const std::optional<SnapshotInfo> exact = find_snapshot(call.manager.snapshots(), reference);
   const auto [name, tag] = split_reference(reference);
   std::optional<TemplateGroup> group = builder.find(exact ? exact->template_id() : builder.template_id(name));
-  if (!group || (!exact && !tag.empty() && group->find(tag) == nullptr)) refuse_unknown_template(reference);
+  const bool is_built = group && !group->builds().empty() && (tag.empty() || group->find(tag) != nullptr);
+  if (!group || (!exact && !is_built)) refuse_unknown_template(reference);
   return std::move(*group);
 }
 
@@ -71,6 +72,7 @@ Reply delete_template(const ControlCall& call) {
   Builder& builder = call.manager.builder();
   if (const std::string tag = split_reference(call.id).tag; !tag.empty()) {
     const TemplateGroup group = require_template(call, call.id);
+    if (builder.remove_build(group.summary().id, tag)) return {};
     const SnapshotInfo* tagged = group.find(tag);
     call.manager.remove_snapshot(tagged != nullptr ? tagged->id : group.summary().id);
   } else if (!builder.remove(builder.template_id(call.id))) {

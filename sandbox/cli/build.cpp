@@ -2,6 +2,7 @@
 
 #include <iostream>
 #include <nlohmann/json.hpp>
+#include <span>
 #include <thread>
 
 #include "cli/commands.h"
@@ -19,20 +20,23 @@ namespace {
 class RemoteBuild {
  public:
   RemoteBuild(const BuildArguments& arguments, std::filesystem::path file)
-      : arguments_(arguments), file_(std::move(file)), context_(arguments.context) {}
+      : arguments_(arguments), file_(std::move(file)), context_(arguments.context, file_) {}
 
   Json run() {
     Dockerfile dockerfile;
-    blaming("", [&] { dockerfile = parse_dockerfile(read_file(file_), arguments_.build_arguments); });
+    blaming("",
+            [&] { dockerfile = parse_dockerfile(read_file(file_), arguments_.build_arguments, arguments_.target); });
     for (const std::string& note : dockerfile.notes) progress_(file_.string() + ": " + printable(note));
     Json opened = client_.control("POST", "/v3/templates", arguments_.request());
     template_path_ = "/templates/" + opened.at("templateID").get<std::string>();
     const std::string build_path = template_path_ + "/builds/" + opened.at("buildID").get<std::string>();
-    for (const DockerfileStep& step : dockerfile.steps)
-      blaming(place_of(step.line), [&] { step.step.verb == "COPY" ? add_copies(step) : add(step.step, step.line); });
+    const std::vector<std::string> origin = origin_of(dockerfile.steps[0].step.arguments[1]);
+    places_["base"] = place_of_line(dockerfile.steps[0].line);
+    for (const DockerfileStep& each : std::span(dockerfile.steps).subspan(1))
+      blaming(place_of_line(each.line), [&] { each.sources.empty() ? add(each.step, each.line) : add_copies(each); });
     client_.control("POST", "/v2" + build_path,
                     {{"dialect", "docker"},
-                     {is_built(dockerfile.image) ? "fromTemplate" : "fromImage", with_absolute_path(dockerfile.image)},
+                     {origin[0] == "image" ? "fromImage" : "fromTemplate", origin[1]},
                      {"steps", steps_},
                      {"startCmd", arguments_.start_command},
                      {"readyCmd", arguments_.ready_command},
@@ -42,27 +46,33 @@ class RemoteBuild {
   }
 
  private:
-  static std::string place_of(int line) { return "line " + std::to_string(line) + ": "; }
-
   void blaming(const std::string& place, const std::function<void()>& work) const try {
     work();
   } catch (const std::exception& error) {
     throw Error(Fault::invalid, file_.string() + ": " + place + error.what());
   }
 
-  // As in Docker, what was built here comes before a registry's image.
-  bool is_built(const std::string& image) try {
-    const Json known = client_.control("GET", "/v2/templates/" + percent_encode(image));
-    return known.at("buildID") != known.at("templateID");
-  } catch (const HttpError& error) {
-    if (error.status() != 404) throw;
-    return false;
+  // As in Docker, what was made here comes before a registry's image. A template that only bears its image's name does
+  // not.
+  std::vector<std::string> origin_of(const std::string& name) {
+    try {
+      const Json known = client_.control("GET", "/v2/templates/" + percent_encode(name));
+      if (known.at("buildID") != known.at("templateID") || known.at("names") != Json::array({known.at("image")}))
+        return {"template", name};
+    } catch (const HttpError& error) {
+      if (error.status() != 404) throw;
+    }
+    return {"image", with_absolute_path(name)};
   }
 
-  void add(const Step& step, int line) {
-    check_step(step, Dialect::docker);
-    steps_.push_back({{"type", step.verb}, {"args", step.arguments}, {"filesHash", step.files}});
-    places_[std::to_string(steps_.size())] = place_of(line);
+  void add(Step step, int line) {
+    check_step(step, Dialect::docker, kMaxSteps);  // the parser has seen to the stages
+    if (step.verb == "FROM" && !step.stage) step.arguments = origin_of(step.arguments[1]);
+    steps_.push_back({{"type", step.verb}, {"args", step.arguments}});
+    if (!step.files.empty()) steps_.back()["filesHash"] = step.files;
+    if (!step.text.empty()) steps_.back()["text"] = step.text;
+    if (step.stage) steps_.back()["fromStage"] = *step.stage;
+    places_[std::to_string(steps_.size())] = place_of_line(line);
   }
 
   void add_copies(const DockerfileStep& copy) {
@@ -71,13 +81,13 @@ class RemoteBuild {
       Step step = copy.step;
       step.arguments[0] = source;
       step.files = hash;
-      add(step, copy.line);
+      add(std::move(step), copy.line);
     };
     std::vector<std::filesystem::path> sources;
     for (const std::string& pattern : copy.sources)
       std::ranges::copy(context_.find(pattern), std::back_inserter(sources));
     const bool is_one_file = sources.size() == 1 && !std::filesystem::is_directory(sources[0]);
-    if (sources.empty()) progress_(file_.string() + ": " + place_of(copy.line) + "no file matches");
+    if (sources.empty()) progress_(file_.string() + ": " + place_of_line(copy.line) + "no file matches");
 
     std::vector<std::filesystem::path> plain;
     const auto send_plain = [&] {

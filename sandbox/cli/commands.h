@@ -48,6 +48,7 @@ struct PullArguments : TemplateArguments {
 struct BuildArguments : TemplateArguments {
   std::string context = ".";
   std::string dockerfile;  // empty: the one in the context
+  std::string target;      // empty: the last stage
   Labels build_arguments;
   std::string start_command;
   std::string ready_command;

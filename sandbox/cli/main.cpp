@@ -206,6 +206,7 @@ class Program {
     build.add_option("context", build_.context, "The folder that COPY reads (this one)");
     build.add_option("-t,--name", build_.name, "The template's NAME, or NAME:TAG")->required();
     build.add_option("-f,--file", build_.dockerfile, "The Dockerfile (the one in the context)");
+    build.add_option("--target", build_.target, "The stage that becomes the template (the last)");
     add_label_option(build, "--build-arg", build_.build_arguments, "Give an ARG its value");
     CLI::Option* ready = build.add_option("--ready", build_.ready_command, "A command that succeeds once it is ready");
     build.add_option("--start", build_.start_command, "A command that is running in each new sandbox")->needs(ready);

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "guest/channel.h"
+#include "guest/copying.h"
 #include "guest/files.h"
 #include "guest/identity.h"
 #include "guest/loop.h"

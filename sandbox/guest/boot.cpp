@@ -4,6 +4,7 @@
 #include <sys/mount.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <thread>
@@ -72,9 +73,10 @@ void mount_system_folders() {
     checked(symlink(target, link), "link the standard streams");
 }
 
-// Images prepare folders in /run for their services, such as /run/postgresql. Those stay, with their owners.
-void mount_run() {
-  std::vector<std::pair<std::string, struct stat>> folders;
+using Folders = std::vector<std::pair<std::string, struct stat>>;
+
+Folders folders_in_run() {
+  Folders folders;
   for (std::vector<std::string> pending{"/run"}; !pending.empty();) {
     const std::string parent = std::move(pending.back());
     pending.pop_back();
@@ -86,12 +88,22 @@ void mount_run() {
       pending.push_back(path);
     }
   }
+  return folders;
+}
 
-  mount_at("/run", "tmpfs", "tmpfs", kPlainFiles, "mode=755");
-  for (const auto& [path, status] : folders) {
-    make_folders(path, {.uid = status.st_uid, .gid = status.st_gid});
-    chmod(path.c_str(), status.st_mode & 07777);
+void remake_folders(const std::string& root, const Folders& folders) {
+  for (const auto& [name, status] : folders) {
+    const std::string path = root + name;
+    make_folders(path, {});
+    if (chown(path.c_str(), status.st_uid, status.st_gid) == 0) chmod(path.c_str(), status.st_mode & 07777);
   }
+}
+
+// Images prepare folders in /run for their services, such as /run/postgresql. Those stay, with their owners.
+void mount_run() {
+  const Folders folders = folders_in_run();
+  mount_at("/run", "tmpfs", "tmpfs", kPlainFiles, "mode=755");
+  remake_folders("", folders);
 }
 
 // Containers keep their layers in overlayfs, whose writable part cannot itself be on overlayfs.
@@ -144,6 +156,13 @@ Fd open_host_port() {
 }
 
 }  // namespace
+
+void keep_run_folders() {
+  constexpr unsigned kCloneTree = 1;  // OPEN_TREE_CLONE, which older C libraries lack
+  const Fd bare_root(
+      static_cast<int>(checked(syscall(SYS_open_tree, AT_FDCWD, "/", kCloneTree | O_CLOEXEC), "look under /run")));
+  remake_folders("/proc/self/fd/" + std::to_string(bare_root.get()), folders_in_run());
+}
 
 Fd boot() {
   umask(022);

@@ -8,4 +8,7 @@ namespace tercet::sandbox::agent {
 // used before, and may be full. Returns the port to the host.
 Fd boot();
 
+// /run is in memory. This puts its folders on the disk too, so that the next boot has them.
+void keep_run_folders();
+
 }  // namespace tercet::sandbox::agent

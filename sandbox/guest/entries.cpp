@@ -74,6 +74,14 @@ void make_folders(const std::string& path, const User& owner) {
   }
 }
 
+void write_to_file(int file, std::string_view bytes, const std::string& path) {
+  while (!bytes.empty()) {
+    const ssize_t count = write(file, bytes.data(), bytes.size());
+    if (count < 0) refuse_errno("write", path);
+    bytes.remove_prefix(count);
+  }
+}
+
 std::string join_path(const std::string& folder, std::string_view name) {
   std::string path = folder;
   if (!path.empty() && !path.ends_with('/') && !name.empty()) path += '/';

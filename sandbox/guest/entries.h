@@ -16,6 +16,9 @@ void require_folder(const std::string& path);
 // Those that are missing, owned by the user.
 void make_folders(const std::string& path, const User& owner);
 
+// A failure names the path.
+void write_to_file(int file, std::string_view bytes, const std::string& path);
+
 std::string join_path(const std::string& folder, std::string_view name);
 
 struct FolderItem {

@@ -38,14 +38,6 @@ struct Target {
 
 void send_reply(int socket, const wire::Reply& reply) { write_all(socket, wire::pack_reply(reply)); }
 
-void write_to_file(int file, std::string_view bytes, const std::string& path) {
-  while (!bytes.empty()) {
-    const ssize_t count = write(file, bytes.data(), bytes.size());
-    if (count < 0) refuse_errno("write", path);
-    bytes.remove_prefix(count);
-  }
-}
-
 }  // namespace
 
 void serve_blocking(int socket, const wire::ReadFile& request) {

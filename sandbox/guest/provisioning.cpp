@@ -1,60 +1,17 @@
 #include "guest/provisioning.h"
 
 #include <fcntl.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
-#include <array>
 #include <filesystem>
 
 #include "common/fd.h"
+#include "guest/boot.h"
 #include "guest/entries.h"
 #include "guest/refusal.h"
 
 namespace tercet::sandbox::agent {
 namespace {
-
-std::optional<wire::Placement> next_placement(int socket) {
-  std::string message(1, '\0');
-  if (receive_some(socket, message, kNoDeadline) == 0) return std::nullopt;
-  while (const std::size_t missing = wire::missing_bytes(message)) {
-    message.resize(message.size() + missing);
-    receive_all(socket, std::span(message).last(missing), kNoDeadline);
-  }
-  return wire::unpack_placement(message);
-}
-
-void receive_contents(int socket, const std::string& path, std::uint64_t size) {
-  const Fd file = open_file(path, O_WRONLY | O_CREAT | O_EXCL);
-  std::array<char, 65536> block;
-  for (std::size_t count = 0; size > 0; size -= count) {
-    count = std::min<std::uint64_t>(size, block.size());
-    receive_all(socket, {block.data(), count}, kNoDeadline);
-    write_all(file.get(), {block.data(), count});
-  }
-}
-
-// A folder that is there stays as it is, even behind a link. Anything else is replaced, and not written through.
-void place(int socket, const wire::Placement& entry, const User& owner) {
-  const char* path = entry.path.c_str();
-  if (S_ISDIR(entry.mode) && is_folder(path)) return;
-  make_folders(std::filesystem::path(entry.path).parent_path(), owner);
-  if (unlink(path) < 0 && errno != ENOENT) refuse_errno("replace", path);
-  if (S_ISDIR(entry.mode)) {
-    make_folders(path, owner);
-  } else if (S_ISLNK(entry.mode)) {
-    if (symlink(entry.link.c_str(), path) < 0) refuse_errno("create", path);
-  } else if (!entry.link.empty()) {
-    if (link(entry.link.c_str(), path) < 0) refuse_errno("make the hard link", path);
-    return;
-  } else {
-    receive_contents(socket, entry.path, entry.size);
-  }
-  const std::array<timespec, 2> times{{{0, UTIME_NOW}, {entry.modified_s, 0}}};
-  if (lchown(path, owner.uid, owner.gid) < 0 || (!S_ISLNK(entry.mode) && chmod(path, entry.mode & 07777) < 0) ||
-      utimensat(AT_FDCWD, path, times.data(), AT_SYMLINK_NOFOLLOW) < 0)
-    refuse_errno("set the owner, mode and time of", path);
-}
 
 void append_line(const std::string& path, const std::string& line, unsigned mode) {
   const Fd file = open_file(path, O_WRONLY | O_CREAT | O_APPEND, mode);
@@ -97,18 +54,6 @@ void create_account(const Accounts& accounts, const std::string& name) {
 
 }  // namespace
 
-void serve_blocking(int socket, const wire::PlaceFiles& request) {
-  const Accounts accounts = Accounts::read();
-  const User user = accounts.find(request.caller.user);
-  const User owner = accounts.find(request.owner);
-  while (std::optional<wire::Placement> entry = next_placement(socket)) {
-    entry->path = resolve_path(entry->path, request.caller, user);
-    if (!S_ISLNK(entry->mode) && !entry->link.empty()) entry->link = resolve_path(entry->link, request.caller, user);
-    place(socket, *entry, owner);
-  }
-  write_all(socket, wire::pack_reply(wire::Done{}));
-}
-
 void serve_blocking(int socket, const wire::AddUser& request) {
   const Accounts accounts = Accounts::read();
   if (!find_if_known(accounts, request.name)) create_account(accounts, request.name);
@@ -116,6 +61,11 @@ void serve_blocking(int socket, const wire::AddUser& request) {
     make_folders("/etc/sudoers.d", {});
     append_line("/etc/sudoers.d/" + request.name, request.name + " ALL=(ALL:ALL) NOPASSWD: ALL", 0440);
   }
+  write_all(socket, wire::pack_reply(wire::Done{}));
+}
+
+void serve_blocking(int socket, const wire::KeepRunFolders& /*request*/) {
+  keep_run_folders();
   write_all(socket, wire::pack_reply(wire::Done{}));
 }
 

@@ -2,10 +2,10 @@
 
 #include "protocol/messages.h"
 
-// The steps of a template's build that would otherwise need tar, useradd and a shell in the image.
+// The steps of a template's build that would otherwise need useradd and a shell in the image.
 namespace tercet::sandbox::agent {
 
-void serve_blocking(int socket, const wire::PlaceFiles& request);
 void serve_blocking(int socket, const wire::AddUser& request);
+void serve_blocking(int socket, const wire::KeepRunFolders& request);
 
 }  // namespace tercet::sandbox::agent

@@ -9,7 +9,7 @@
 #include "common/sha256.h"
 #include "image/archive.h"
 #include "image/blob_store.h"
-#include "image/dockerfile.h"
+#include "image/dockerfile_text.h"
 #include "image/text.h"
 
 namespace tercet::sandbox {
@@ -40,8 +40,9 @@ bool fits_or_holds(const std::vector<std::string>& pattern, const std::vector<st
 
 }  // namespace
 
-BuildContext::BuildContext(const fs::path& folder) : folder_(fs::canonical(folder)) {
-  const fs::path list = folder_ / ".dockerignore";
+BuildContext::BuildContext(const fs::path& folder, const fs::path& dockerfile) : folder_(fs::canonical(folder)) {
+  fs::path list = dockerfile.string() + ".dockerignore";
+  if (!fs::exists(list)) list = folder_ / ".dockerignore";
   if (!fs::exists(list)) return;
   try {
     for (const std::string& line : lines_of_text(read_file(list))) {

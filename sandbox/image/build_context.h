@@ -9,7 +9,8 @@ namespace tercet::sandbox {
 // The files that a Dockerfile may copy: a folder, less what its .dockerignore names. Bad input throws Fault::invalid.
 class BuildContext {
  public:
-  explicit BuildContext(const std::filesystem::path& folder);
+  // A DOCKERFILE.dockerignore takes the place of the folder's.
+  BuildContext(const std::filesystem::path& folder, const std::filesystem::path& dockerfile);
 
   // What a source of COPY names, sorted. Only one with wildcards may name nothing.
   std::vector<std::filesystem::path> find(const std::string& pattern) const;

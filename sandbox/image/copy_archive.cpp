@@ -28,6 +28,8 @@ void read_copy_archive(const std::filesystem::path& archive, std::uint64_t most_
   while (archive_entry* header = tar.next_entry()) {
     CopiedEntry entry{clean_relative_path(archive_entry_pathname(header)), archive_entry_mode(header), 0,
                       archive_entry_mtime(header)};
+    entry.uid = archive_entry_uid(header);
+    entry.gid = archive_entry_gid(header);
     const char* text = archive_entry_symlink(header);
     if (const char* original = archive_entry_hardlink(header)) {
       entry.mode = S_IFREG;

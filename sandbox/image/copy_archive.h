@@ -16,6 +16,8 @@ struct CopiedEntry {
   std::uint64_t size = 0;
   std::int64_t modified_s = 0;
   std::string link;  // a symbolic link's text, or the entry that a file is a hard link to
+  std::uint32_t uid = 0;
+  std::uint32_t gid = 0;
 };
 
 // Reads a tar file, compressed or not. Fault::invalid, naming the entry, if it is unfit or has more than `most_bytes`.

@@ -7,6 +7,8 @@
 #include <span>
 
 #include "common/error.h"
+#include "common/text.h"
+#include "image/dockerfile_text.h"
 #include "image/text.h"
 
 namespace tercet::sandbox {
@@ -21,77 +23,56 @@ std::string in_capitals(std::string text) {
   return text;
 }
 
-// Removes the first word and the blanks after it. The word keeps its quotes and backslashes.
-std::string take_quoted_word(std::string_view& text) {
-  std::size_t end = 0;
-  for (char quote = 0; end < text.size() && (quote != 0 || (text[end] != ' ' && text[end] != '\t')); ++end) {
-    if (text[end] == '\\' && quote != '\'')
-      ++end;
-    else if (quote == 0 ? text[end] == '"' || text[end] == '\'' : text[end] == quote)
-      quote = quote == 0 ? text[end] : '\0';
+struct ParsedStage {
+  std::string name;
+  std::vector<DockerfileStep> steps;  // the first is its FROM
+  bool is_copied_image = false;       // only a COPY --from names it
+  Variables known;
+  std::set<std::string> in_environment;
+  Words shell{"/bin/sh", "-c"};
+};
+
+// Those that the last one needs, with each reference to a stage renumbered.
+std::vector<DockerfileStep> needed_steps(std::vector<ParsedStage> stages, std::size_t last) {
+  std::set<std::size_t> needed{last};
+  for (std::size_t index = last + 1; index-- > 0;) {
+    if (!needed.contains(index)) continue;
+    for (const DockerfileStep& each : stages[index].steps)
+      if (each.step.stage) needed.insert(*each.step.stage);
   }
-  std::string word(text.substr(0, end));
-  text.remove_prefix(std::min(text.size(), text.find_first_not_of(" \t", end)));
-  return word;
-}
-
-Words quoted_words(std::string_view text) {
-  Words words;
-  while (!text.empty()) words.push_back(take_quoted_word(text));
-  return words;
-}
-
-// As in Docker, what is not a JSON list of strings is ordinary text.
-std::optional<Words> json_words(std::string_view text) {
-  if (!text.starts_with('[')) return std::nullopt;
-  const auto list = nlohmann::json::parse(text, nullptr, false);
-  if (list.is_discarded() || !std::all_of(list.begin(), list.end(), [](auto& item) { return item.is_string(); }))
-    return std::nullopt;
-  return list.get<Words>();
-}
-
-// What expands to exactly this.
-std::string literal_word(const std::string& text) {
-  std::string word;
-  for (const char letter : text) word += letter == '\'' ? "'\\''" : std::string(1, letter);
-  return '\'' + word + '\'';
+  std::vector<std::size_t> order(needed.begin(), needed.end());
+  std::ranges::stable_partition(order, [&](std::size_t index) { return stages[index].is_copied_image; });
+  std::vector<DockerfileStep> steps;
+  for (const std::size_t index : order) {
+    for (DockerfileStep& each : stages[index].steps) {
+      if (each.step.stage) each.step.stage = std::ranges::find(order, *each.step.stage) - order.begin();
+      steps.push_back(std::move(each));
+    }
+  }
+  return steps;
 }
 
 class DockerfileParser {
  public:
-  DockerfileParser(std::string_view text, const Variables& given) : lines_(lines_of_text(text)), given_(given) {}
+  DockerfileParser(std::string_view text, const Variables& given) : reader_(text), given_(given) {}
 
-  Dockerfile parse() {
-    for (std::string text; !(text = next_instruction()).empty();) {
+  Dockerfile parse(const std::string& target) {
+    for (std::string text; !(text = reader_.next()).empty();) {
       try {
         read_instruction(text);
       } catch (const Error& error) {
-        throw Error(Fault::invalid, "line " + std::to_string(line_) + ": " + error.what());
+        throw Error(Fault::invalid, place_of_line(reader_.line()) + error.what());
       }
     }
-    if (result_.image.empty()) refuse_instruction("it has no FROM");
+    if (stages_.empty()) refuse_instruction("it has no FROM");
+    const std::optional<std::size_t> last = target.empty() ? numbered_.back() : find_stage(target);
+    if (!last) refuse_instruction("it has no stage called " + in_quotes(target));
     for (const auto& [name, value] : given_)
-      if (!declared_.contains(name)) result_.notes.push_back("no ARG takes the build argument " + name);
-    return std::move(result_);
+      if (!declared_.contains(name)) notes_.push_back("no ARG takes the build argument " + name);
+    return {needed_steps(std::move(stages_), *last), std::move(notes_)};
   }
 
  private:
-  // Joins continued lines, between which there may be comments and empty ones.
-  std::string next_instruction() {
-    std::string text;
-    while (next_ < lines_.size()) {
-      const std::string& line = lines_[next_++];
-      const std::string bare = without_blanks(line);
-      if (line_ == 0 && bare.starts_with('#') && bare.ends_with('`') && in_capitals(bare).find("ESCAPE") < 4)
-        refuse_instruction("the directive escape=` is not supported");
-      if (bare.empty() || bare.starts_with('#')) continue;
-      if (text.empty()) line_ = static_cast<int>(next_);
-      text += bare.ends_with('\\') ? line.substr(0, line.rfind('\\')) : line;
-      if (!bare.ends_with('\\')) break;
-    }
-    return without_blanks(text);
-  }
-
   void read_instruction(std::string_view rest) {
     const std::string verb = in_capitals(take_quoted_word(rest));
     const auto is_one_of = [&](std::initializer_list<std::string_view> verbs) {
@@ -101,7 +82,7 @@ class DockerfileParser {
     if (is_one_of({"CMD", "ENTRYPOINT", "HEALTHCHECK", "ONBUILD"})) return note(verb + " is not run");
     if (!is_one_of({"FROM", "ARG", "ENV", "RUN", "SHELL", "COPY", "ADD", "USER", "WORKDIR"}))
       refuse_instruction(in_quotes(verb) + " is not an instruction");
-    if (result_.image.empty() && !is_one_of({"FROM", "ARG"})) refuse_instruction(verb + " comes before FROM");
+    if (stages_.empty() && !is_one_of({"FROM", "ARG"})) refuse_instruction(verb + " comes before FROM");
     Variables flags = take_flags(verb, rest);
     if (rest.empty()) refuse_instruction(verb + " has no arguments");
 
@@ -113,14 +94,14 @@ class DockerfileParser {
       read_environment(rest);
     } else if (verb == "RUN") {
       const std::optional<Words> exact = json_words(rest);
-      Words command = exact.value_or(shell_);
+      Words command = exact.value_or(stage().shell);
       if (!exact) command.push_back(with_here_documents(rest));
       add({verb, std::move(command)});
     } else if (verb == "SHELL") {
-      shell_ = json_words(rest).value_or(Words());
-      if (shell_.empty()) refuse_instruction(R"(SHELL needs a list, such as ["/bin/bash", "-c"])");
+      stage().shell = json_words(rest).value_or(Words());
+      if (stage().shell.empty()) refuse_instruction(R"(SHELL needs a list, such as ["/bin/bash", "-c"])");
     } else if (verb == "COPY" || verb == "ADD") {
-      read_copy(rest, flags["--chown"], flags["--chmod"], verb == "ADD");
+      read_copy(rest, std::move(flags), verb == "ADD");
     } else {
       add({verb, {std::string(rest)}});
     }
@@ -133,26 +114,57 @@ class DockerfileParser {
       const std::string flag = take_quoted_word(rest);
       const std::string name = flag.substr(0, flag.find('='));
       const std::string value = flag.substr(std::min(flag.size(), name.size() + 1));
-      if (copies && (name == "--chown" || name == "--chmod" || name == "--link"))
+      if ((copies && (name == "--chown" || name == "--chmod" || name == "--link")) ||
+          (verb == "COPY" && name == "--from"))
         flags[name] = value;
       else if (verb == "RUN" && name == "--mount" && value.find("type=cache") != std::string::npos)
         note("no cache is mounted, so what is written there stays in the template");
-      else if (verb != "FROM" || name != "--platform" || !expand(value).starts_with("linux/amd64"))
+      else if (verb != "FROM" || name != "--platform" || !expand_global(value).starts_with("linux/amd64"))
         refuse_instruction(verb + ' ' + in_quotes(flag) + " is not supported");
     }
     return flags;
   }
 
   void read_from(const Words& words) {
-    if (!result_.image.empty())
-      refuse_instruction("a second FROM is not supported: build the image with Docker, and use that");
     if (words.size() != 1 && (words.size() != 3 || in_capitals(words[1]) != "AS"))
       refuse_instruction("FROM needs one image");
-    result_.image = expand(words[0]);
-    if (result_.image.empty()) refuse_instruction("the image's name comes to nothing");
-    globals_ = std::exchange(known_, {});
-    for (const auto& [name, value] : given_)  // Docker declares these by itself
-      if (in_capitals(name).ends_with("_PROXY")) read_argument(name);
+    const std::string name = words.size() == 3 ? words[2] : "";
+    if (find_stage(name)) refuse_instruction("there is a stage called " + in_quotes(name) + " already");
+    const std::string image = expand_global(words[0]);
+    if (image.empty()) refuse_instruction("the image's name comes to nothing");
+    const std::optional<std::size_t> parent = find_stage(image);
+    ParsedStage next;
+    if (parent) {
+      const ParsedStage& model = stages_[*parent];
+      next = {.known = model.known, .in_environment = model.in_environment, .shell = model.shell};
+    }
+    next.name = in_capitals(name);
+    numbered_.push_back(stages_.size());
+    stages_.push_back(std::move(next));
+    add({.verb = "FROM", .arguments = parent ? Words() : Words{"image", image}, .stage = parent});
+    for (const auto& [given, value] : given_)  // Docker declares these by itself
+      if (in_capitals(given).ends_with("_PROXY")) read_argument(given);
+  }
+
+  std::optional<std::size_t> find_stage(const std::string& name) const {
+    const auto found = std::ranges::find(stages_, in_capitals(name), &ParsedStage::name);
+    if (name.empty() || found == stages_.end()) return std::nullopt;
+    return found - stages_.begin();
+  }
+
+  // A stage by its name or number, or else an image.
+  std::size_t find_donor(const std::string& name) {
+    if (name.empty()) refuse_instruction("--from needs a stage or an image");
+    std::optional<std::size_t> found = find_stage(name);
+    if (const auto number = parse_integer<std::size_t>(name))
+      found = numbered_[std::min(*number, numbered_.size() - 1)];
+    if (found == numbered_.back()) refuse_instruction(in_quotes(name) + " is not an earlier stage");
+    if (found) return *found;
+    const Words origin{"image", name};
+    for (std::size_t index = 0; index < stages_.size(); ++index)
+      if (stages_[index].is_copied_image && stages_[index].steps[0].step.arguments == origin) return index;
+    stages_.push_back({.steps = {{{"FROM", origin}, reader_.line()}}, .is_copied_image = true});
+    return stages_.size() - 1;
   }
 
   void read_argument(const std::string& word) {
@@ -168,8 +180,12 @@ class DockerfileParser {
       value = literal_word(globals_.at(name));
     else
       return;
-    if (!in_environment_.contains(name)) known_[name] = expand(value);
-    if (!result_.image.empty()) add({"ARG", {name, value}});
+    if (stages_.empty()) {
+      globals_[name] = expand_global(value);
+      return;
+    }
+    if (!stage().in_environment.contains(name)) stage().known[name] = expand(value);
+    add({"ARG", {name, value}});
   }
 
   void read_environment(std::string_view rest) {
@@ -189,25 +205,41 @@ class DockerfileParser {
     for (std::size_t index = 0; index < step.arguments.size(); index += 2) {
       const std::string& name = step.arguments[index] = expand(step.arguments[index]);
       changed[name] = expand(step.arguments[index + 1]);
-      in_environment_.insert(name);
+      stage().in_environment.insert(name);
     }
-    changed.merge(known_);
-    known_ = std::move(changed);
+    changed.merge(stage().known);
+    stage().known = std::move(changed);
     add(std::move(step));
   }
 
-  void read_copy(std::string_view rest, const std::string& owner, const std::string& mode, bool unpacks) {
+  // Each source becomes a step, except that those in the context stay together.
+  void read_copy(std::string_view rest, Variables flags, bool unpacks) {
     const Words words = json_words(rest).value_or(quoted_words(rest));
     if (words.size() < 2) refuse_instruction("it needs a source and a destination");
+    const std::optional<std::size_t> donor =
+        flags.contains("--from") ? std::optional(find_donor(expand_global(flags["--from"]))) : std::nullopt;
+    const std::string destination = words.back() + (words.size() > 2 && !words.back().ends_with('/') ? "/" : "");
+    const auto copy_of = [&](const std::string& source) {
+      return Step{"COPY", {source, destination, flags["--chown"], flags["--chmod"]}};
+    };
     Words sources;
     for (const std::string& word : std::span(words).first(words.size() - 1)) {
-      if (word.starts_with("<<")) refuse_instruction("a here-document is supported in RUN only: RUN cat >FILE <<EOF");
-      const std::string& source = sources.emplace_back(expand(word));
-      if (source.empty()) refuse_instruction(in_quotes(word) + " comes to nothing");
-      if (source.find("://") != std::string::npos || source.starts_with("git@"))
-        refuse_instruction("a URL is not supported as a source: download it with RUN");
+      if (const std::optional<HereDocument> document = reader_.here_document(word)) {
+        Step step = copy_of(document->name);
+        step.text = document->is_literal ? literal_word(document->body) : interpolating_word(document->body);
+        add(std::move(step));
+      } else if (donor) {
+        Step step = copy_of(word);
+        step.stage = donor;
+        add(std::move(step));
+      } else {
+        const std::string& source = sources.emplace_back(expand(word));
+        if (source.empty()) refuse_instruction(in_quotes(word) + " comes to nothing");
+        if (source.find("://") != std::string::npos || source.starts_with("git@"))
+          refuse_instruction("a URL is not supported as a source: download it with RUN");
+      }
     }
-    add({"COPY", {"", words.back(), owner, mode}}, std::move(sources), unpacks);
+    if (!sources.empty()) add(copy_of(""), std::move(sources), unpacks);
   }
 
   // The shell reads them itself, unless one is the whole command.
@@ -215,80 +247,49 @@ class DockerfileParser {
     std::string script(command);
     const Words words = quoted_words(command);
     for (std::size_t index = 0; index < words.size(); ++index) {
-      const std::size_t start = words[index].find_first_not_of("0123456789");
-      if (start == std::string::npos || words[index].compare(start, 2, "<<") != 0) continue;
-      std::string name = words[index].substr(start + 2);
-      const bool strips_tabs = name.starts_with('-');
-      name.erase(0, strips_tabs ? 1 : 0);
-      const bool apart = name.empty() && index + 1 < words.size();
-      if (apart) name = words[index + 1];
-      std::erase_if(name, [](char letter) { return letter == '"' || letter == '\''; });
-      if (name.empty() || name.starts_with('<')) continue;
-
-      std::string body;
-      std::size_t end = next_;
-      for (; end < lines_.size(); ++end) {
-        const std::string& whole = lines_[end];
-        const std::string line = whole.substr(strips_tabs ? std::min(whole.size(), whole.find_first_not_of('\t')) : 0);
-        if (line == name) break;
-        body += line + '\n';
-      }
-      if (end == lines_.size() && apart) continue;  // a shift, as in $((1 << 4))
-      if (end == lines_.size()) refuse_instruction("no line ends the here-document " + in_quotes(name));
-      next_ = end + 1;
-      if (words.size() == (apart ? 2 : 1) && index == 0) {
+      const auto document = reader_.here_document(words[index], index + 1 < words.size() ? words[index + 1] : "");
+      if (!document) continue;
+      const std::string& body = document->body;
+      if (index == 0 && words.size() == (words[0] == "<<" || words[0] == "<<-" ? 2 : 1)) {
         if (!body.starts_with("#!")) return body;
-        script = body.substr(2, body.find('\n') - 2) + " /dev/fd/3 3<<" + literal_word(name);
+        script = body.substr(2, body.find('\n') - 2) + " /dev/fd/3 3<<" + literal_word(document->name);
       }
-      script.append("\n").append(body).append(name);
+      script.append("\n").append(body).append(document->name);
     }
     return script;
   }
 
-  // The image's own variables are not known here. The server expands all but names and sources again, with them.
-  std::string expand(const std::string& word) const { return expand_variables(word, known_, Dialect::docker); }
-  void note(const std::string& text) { result_.notes.push_back("line " + std::to_string(line_) + ": " + text); }
+  ParsedStage& stage() { return stages_[numbered_.back()]; }
+  // The image's own variables are not known here. The server expands all but names and the context's files again.
+  std::string expand(const std::string& word) { return expand_variables(word, stage().known, Dialect::docker); }
+  std::string expand_global(const std::string& word) const { return expand_variables(word, globals_, Dialect::docker); }
+  void note(const std::string& text) { notes_.push_back(place_of_line(reader_.line()) + text); }
+
   void add(Step step, Words sources = {}, bool unpacks = false) {
-    const nlohmann::json words = step.arguments;
+    const nlohmann::json words{step.arguments, step.text};
     using Handler = nlohmann::json::error_handler_t;
     if (words.dump(-1, ' ', false, Handler::ignore) != words.dump(-1, ' ', false, Handler::replace))
       refuse_instruction("it is not UTF-8; save the file as that");
-    if (result_.steps.size() >= kMaxSteps) refuse_instruction("there are more than 1000 steps");
-    result_.steps.push_back({std::move(step), line_, std::move(sources), unpacks});
+    if (++step_count_ > kMaxSteps) refuse_instruction("there are more than 1000 steps");
+    stage().steps.push_back({std::move(step), reader_.line(), std::move(sources), unpacks});
   }
 
-  const Words lines_;
+  InstructionReader reader_;
   const Variables& given_;
-  std::size_t next_ = 0;
-  int line_ = 0;
-  Variables known_{{"TARGETPLATFORM", "linux/amd64"}, {"TARGETOS", "linux"}, {"TARGETARCH", "amd64"},
-                   {"BUILDPLATFORM", "linux/amd64"},  {"BUILDOS", "linux"},  {"BUILDARCH", "amd64"}};
-  Variables globals_ = known_;  // the arguments before FROM
+  // The arguments before the first FROM.
+  Variables globals_{{"TARGETPLATFORM", "linux/amd64"}, {"TARGETOS", "linux"}, {"TARGETARCH", "amd64"},
+                     {"BUILDPLATFORM", "linux/amd64"},  {"BUILDOS", "linux"},  {"BUILDARCH", "amd64"}};
   std::set<std::string> declared_;
-  std::set<std::string> in_environment_;
-  Words shell_{"/bin/sh", "-c"};
-  Dockerfile result_;
+  std::vector<ParsedStage> stages_;
+  std::vector<std::size_t> numbered_;  // those that have a FROM in the file
+  std::size_t step_count_ = 0;
+  Words notes_;
 };
 
 }  // namespace
 
-std::vector<std::string> lines_of_text(std::string_view text) {
-  if (text.size() > kMaxDockerfileBytes) throw Error(Fault::invalid, "it is larger than 1 MiB");
-  if (text.find('\0') != std::string_view::npos)
-    throw Error(Fault::invalid, "it has NUL bytes, as UTF-16 has; save it as UTF-8");
-  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
-  const char ending = text.find('\n') == std::string_view::npos ? '\r' : '\n';
-  std::vector<std::string> lines;
-  while (!text.empty()) {
-    std::string& line = lines.emplace_back(text.substr(0, text.find(ending)));
-    text.remove_prefix(std::min(text.size(), line.size() + 1));
-    line.erase(line.find_last_not_of('\r') + 1);
-  }
-  return lines;
-}
-
-Dockerfile parse_dockerfile(std::string_view text, const Variables& build_arguments) {
-  return DockerfileParser(text, build_arguments).parse();
+Dockerfile parse_dockerfile(std::string_view text, const Variables& build_arguments, const std::string& target) {
+  return DockerfileParser(text, build_arguments).parse(target);
 }
 
 }  // namespace tercet::sandbox

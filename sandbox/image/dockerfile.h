@@ -8,25 +8,22 @@
 
 namespace tercet::sandbox {
 
-inline constexpr std::size_t kMaxDockerfileBytes = std::size_t{1} << 20;
-
 struct DockerfileStep {
-  Step step;  // a COPY has neither its source nor its files yet
+  Step step;
   int line = 0;
-  std::vector<std::string> sources;  // of a COPY: patterns in the context
+  std::vector<std::string> sources;  // patterns in the context, for a COPY that has neither source nor files yet
   bool unpacks = false;              // it was an ADD
 };
 
 struct Dockerfile {
-  std::string image;
-  std::vector<DockerfileStep> steps;  // in Docker's dialect
+  std::vector<DockerfileStep> steps;  // in Docker's dialect; the first is a FROM of an image
   std::vector<std::string> notes;     // on what is passed over
 };
 
-// Fault::invalid, with the line, for what is wrong or not supported.
-Dockerfile parse_dockerfile(std::string_view text, const Variables& build_arguments);
+// Leaves out the stages that the target, by default the last stage, does not need. Fault::invalid, with the line, for
+// what is wrong or not supported.
+Dockerfile parse_dockerfile(std::string_view text, const Variables& build_arguments, const std::string& target = "");
 
-// Without a byte-order mark or line endings. Fault::invalid if it is UTF-16, or larger than a Dockerfile may be.
-std::vector<std::string> lines_of_text(std::string_view text);
+inline std::string place_of_line(int line) { return "line " + std::to_string(line) + ": "; }
 
 }  // namespace tercet::sandbox

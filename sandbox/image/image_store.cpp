@@ -44,9 +44,15 @@ class Fetch {
 
   Manifest find() const {
     if (is_local_image(reference_)) return from_host(LocalReference::resolve(reference_));
+    if (reference_ == "scratch") return once(reference_, [&](const fs::path& scratch) { return empty_image(scratch); });
     if (reference_ != kBaseImageName) return from_registry(RegistryReference::parse(reference_));
     return once("base " + base_image_recipe(),
                 [&](const fs::path& scratch) { return build_base_image(blobs_, scratch, progress_); });
+  }
+
+  Manifest empty_image(const fs::path& scratch) const {
+    replace_file(scratch / "config.json", write_config({}));
+    return {.config = blobs_.add(scratch / "config.json")};
   }
 
   // For a name that always means the same image.

@@ -29,7 +29,7 @@ class ImageStore {
  public:
   explicit ImageStore(std::filesystem::path cache);
 
-  // Takes "base", a registry reference, an OCI layout or a `docker save` archive. Unknown: Fault::not_found.
+  // Takes "base", "scratch", a registry reference, an OCI layout or a `docker save` archive. Unknown: not_found.
   Image fetch(const std::string& reference, const Progress& progress, const RegistryLogin& login = {}) const;
   // Writes a fetched image's files as one EROFS file system with 4 KiB blocks. `scratch` is an empty folder.
   void build_disk(const Image& image, const std::filesystem::path& disk, const std::filesystem::path& scratch,

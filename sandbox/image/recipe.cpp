@@ -101,7 +101,7 @@ bool is_files_hash(std::string_view text) {
   return text.size() == 64 && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
 }
 
-void check_step(const Step& step, Dialect dialect) {
+void check_step(const Step& step, Dialect dialect, std::size_t later_stages) {
   const std::vector<std::string>& words = step.arguments;
   const auto require = [&](bool holds, const char* what) {
     if (!holds) throw Error(Fault::invalid, step.verb + " needs " + what);
@@ -110,7 +110,15 @@ void check_step(const Step& step, Dialect dialect) {
     require(!words.empty() && (dialect == Dialect::docker || words.size() <= 2), "a command");
   } else if (step.verb == "COPY") {
     require(words.size() >= 2 && words.size() <= 4 && !words[1].empty(), "a source and a destination");
-    require(is_files_hash(step.files), "a filesHash of 64 lower-case hex digits");
+    require(step.files.empty() ? step.stage.has_value() == step.text.empty()
+                               : is_files_hash(step.files) && !step.stage && step.text.empty(),
+            "a filesHash of 64 lower-case hex digits, or else one of fromStage and text");
+    require(!step.stage || *step.stage < later_stages, "an earlier stage");
+    require(step.text.size() <= kMaxWordBytes, "a text of at most 127 KiB");
+  } else if (step.verb == "FROM") {
+    require(step.stage ? words.empty() && *step.stage <= later_stages
+                       : words.size() == 2 && (words[0] == "image" || words[0] == "template") && !words[1].empty(),
+            R"(an earlier stage, or "image" or "template" and a name)");
   } else if (step.verb == "ENV" || step.verb == "ARG") {
     require(!words.empty() && words.size() % 2 == 0, "names, each with a value");
     for (std::size_t index = 0; index < words.size(); index += 2)
@@ -118,7 +126,7 @@ void check_step(const Step& step, Dialect dialect) {
   } else if (step.verb == "WORKDIR" || step.verb == "USER") {
     require(words.size() == 1 && !words[0].empty(), "one argument");
   } else {
-    throw Error(Fault::invalid, in_quotes(step.verb) + " is not one of RUN, COPY, ENV, ARG, WORKDIR and USER");
+    throw Error(Fault::invalid, in_quotes(step.verb) + " is not one of FROM, RUN, COPY, ENV, ARG, WORKDIR and USER");
   }
   for (const std::string& word : words)
     require(word.size() <= kMaxWordBytes && word.find('\0') == std::string::npos,

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -14,10 +15,12 @@ namespace tercet::sandbox {
 enum class Dialect : std::uint8_t { e2b, docker };
 
 struct Step {
-  std::string verb;  // RUN, COPY, ENV, ARG, WORKDIR or USER
+  std::string verb;  // RUN, COPY, ENV, ARG, WORKDIR or USER; or FROM, which begins another stage
   std::vector<std::string> arguments;
-  std::string files;   // for COPY, the hash of an uploaded archive
-  bool force = false;  // from here on, the cache is not used
+  std::string files;                 // for COPY, the hash of an uploaded archive
+  std::string text;                  // or a word that expands to its one file's contents
+  std::optional<std::size_t> stage;  // or the earlier stage that it, or a FROM, reads; the recipe begins with 0
+  bool force = false;                // from here on, the cache is not used
 };
 
 // How a template is made.
@@ -34,8 +37,8 @@ struct Recipe {
 
 inline constexpr std::size_t kMaxSteps = 1000;
 
-// Fault::invalid, naming the step, unless it has what its verb needs.
-void check_step(const Step& step, Dialect dialect);
+// Fault::invalid, naming the step, unless it has what its verb needs. It follows that many FROM steps.
+void check_step(const Step& step, Dialect dialect, std::size_t later_stages);
 bool is_files_hash(std::string_view text);
 
 using Variables = std::map<std::string, std::string>;

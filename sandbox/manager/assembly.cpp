@@ -20,41 +20,61 @@ Assembly::Assembly(Services& services, Templates& templates, const Uploads& uplo
       uploads_(uploads),
       recipe_(recipe),
       onlooker_(std::move(onlooker)),
-      result_{.info = std::move(wanted)} {
-  result_.info.build.start_command = recipe.start_command;
-  result_.info.build.ready_command = recipe.ready_command;
+      wanted_(std::move(wanted)) {
+  wanted_.build.start_command = recipe.start_command;
+  wanted_.build.ready_command = recipe.ready_command;
+  stage_.record.info = wanted_;
 }
 
 void Assembly::begin() {
-  if (!recipe_.parent.empty()) return begin_from_template();
-  image_ = templates_.fetch(recipe_.image, onlooker_.progress, recipe_.login);
-  result_.info.image = recipe_.image;
-  disk_identity_ = image_.digest + ' ' + std::to_string(result_.info.shape.disk_mib);
-  result_.defaults.environment = image_.environment;
-  if (!like_docker_) return set_user("user", true);
-  result_.defaults.user = image_.user;
-  result_.defaults.folder = image_.folder.empty() ? "/" : image_.folder;
+  recipe_.parent.empty() ? begin_from_image(recipe_.image) : begin_from_template(recipe_.parent);
 }
 
-void Assembly::begin_from_template() {
-  const SourceRecord parent = templates_.resolve(recipe_.parent);
-  disk_ = services_.catalog.open(parent.snapshot, services_.store).contents;
+void Assembly::begin_next_stage(const Step& step) {
+  bench_.reset();
+  earlier_.push_back(std::exchange(stage_, {{.info = wanted_}}));
+  if (step.stage)
+    stage_ = earlier_[*step.stage];
+  else if (step.arguments[0] == "image")
+    begin_from_image(step.arguments[1]);
+  else
+    begin_from_template(step.arguments[1]);
+}
+
+void Assembly::begin_from_image(const std::string& reference) {
+  // Another image's registry must not see the password.
+  stage_.image =
+      templates_.fetch(reference, onlooker_.progress, reference == recipe_.image ? recipe_.login : RegistryLogin());
+  stage_.record.info.image = reference;
+  stage_.disk_identity = stage_.image.digest + ' ' + std::to_string(stage_.record.info.shape.disk_mib);
+  stage_.record.defaults.environment = stage_.image.environment;
+  if (!like_docker_) return set_user("user", true);
+  stage_.record.defaults.user = stage_.image.user;
+  stage_.record.defaults.folder = stage_.image.folder.empty() ? "/" : stage_.image.folder;
+}
+
+void Assembly::begin_from_template(const std::string& name) {
+  const SourceRecord parent = templates_.resolve(name);
+  Snapshot whole = services_.catalog.open(parent.snapshot, services_.store).contents;
   // Some of a sandbox's files may be in its memory only.
-  if (!parent.is_template() && disk_->has_memory())
-    disk_ = Workbench(services_, *disk_, onlooker_).save_disk().contents;
-  disk_ = disk_->without_memory();
-  disk_identity_ = parent.snapshot;
-  result_.info.image = parent.info.image;
-  result_.info.shape.disk_mib = parent.info.shape.disk_mib;
-  result_.defaults = parent.defaults;
+  if (!parent.is_template() && whole.has_memory()) whole = Workbench(services_, whole, onlooker_).save_disk().contents;
+  stage_.disk = whole.without_memory();
+  stage_.disk_identity = parent.snapshot;
+  stage_.record.info.image = parent.info.image;
+  if (const int size = parent.info.shape.disk_mib; std::exchange(stage_.record.info.shape.disk_mib, size) != size)
+    onlooker_.progress("the disk stays as large as that of " + name + ": " + std::to_string(size) + " MiB");
+  stage_.record.defaults = parent.defaults;
+  if (like_docker_ && parent.defaults.folder.empty()) stage_.record.defaults.folder = "/";
   if (!recipe_.ready_command.empty()) return;
-  result_.info.build.start_command = parent.info.build.start_command;
-  result_.info.build.ready_command = parent.info.build.ready_command;
+  stage_.record.info.build.start_command = parent.info.build.start_command;
+  stage_.record.info.build.ready_command = parent.info.build.ready_command;
 }
 
 void Assembly::apply(const Step& step) {
   forced_ |= step.force;
-  if (step.verb == "RUN")
+  if (step.verb == "FROM")
+    begin_next_stage(step);
+  else if (step.verb == "RUN")
     run(step.arguments);
   else if (step.verb == "COPY")
     copy(step);
@@ -68,34 +88,37 @@ void Assembly::apply(const Step& step) {
 
 StoredSnapshot Assembly::finish(int least_free_mib) {
   bench_.reset();
-  onlooker_.progress("booting " + result_.info.build.name);
+  donor_.reset();
+  onlooker_.progress("booting " + stage_.record.info.build.name);
   // An unknown user would otherwise show only in each sandbox.
-  bench().ask(wire::StatPath{{result_.defaults.user}, "/"});
+  bench().ask(wire::StatPath{{stage_.record.defaults.user}, "/"});
   const auto usage = GuestCall::as<wire::Usage>(bench().ask(wire::ReportUsage{}));
   if (const std::uint64_t free = (usage.disk_total - usage.disk_used) / kMiB; std::cmp_less(free, least_free_mib))
     onlooker_.progress("only " + std::to_string(free) + " MiB of the disk are free, which is less than was asked for");
-  return bench().finish(result_);
+  return bench().finish(stage_.record);
 }
 
-Workbench& Assembly::bench() {
-  if (bench_) return *bench_;
-  Snapshot disk = disk_ ? *disk_ : templates_.unpack(image_, result_, onlooker_.progress);
-  disk.shape = result_.info.shape;  // a cached step serves any CPUs and memory
-  return bench_.emplace(services_, disk, onlooker_);
+Workbench& Assembly::boot(Stage& stage, std::optional<Workbench>& bench) {
+  if (bench) return *bench;
+  Snapshot disk = stage.disk ? *stage.disk : templates_.unpack(stage.image, stage.record, onlooker_.progress);
+  disk.shape = stage.record.info.shape;  // a cached step serves any CPUs and memory
+  return bench.emplace(services_, disk, onlooker_);
 }
 
 void Assembly::change_disk(const Words& description, const std::function<void(Workbench&)>& change) {
   Sha256 key;
   const auto add = [&](const std::string& word) { key.add({word.c_str(), word.size() + 1}); };
-  for (const std::string& word : {disk_identity_, result_.defaults.user, result_.defaults.folder}) add(word);
+  for (const std::string& word : {stage_.disk_identity, stage_.record.defaults.user, stage_.record.defaults.folder})
+    add(word);
   for (const std::string& word : description) add(word);
   const std::string name = "\tstep " + key.finish();  // no user's name has a tab
 
   std::optional<Templates::Turn> turn;  // so that builds at the same time run a common step once
-  if (!forced_) turn.emplace(templates_, name);
+  if (!forced_) turn.emplace(templates_, name, onlooker_.check);
   onlooker_.check();
   if (!forced_ && take_from_cache(name)) return;
   change(bench());
+  bench().ask(wire::KeepRunFolders{});
   put_in_cache(name, bench().save_disk());
 }
 
@@ -103,8 +126,8 @@ bool Assembly::take_from_cache(const std::string& name) try {
   const std::optional<SourceRecord> cached = services_.catalog.find_source(name);
   if (!cached) return false;
   StoredSnapshot disk = services_.catalog.open(cached->snapshot, services_.store);
-  result_.image_digest = cached->image_digest;
-  result_.image_layer = cached->image_layer;
+  stage_.record.image_digest = cached->image_digest;
+  stage_.record.image_layer = cached->image_layer;
   put_in_cache(name, std::move(disk));  // as just used
   bench_.reset();
   onlooker_.progress("cached");
@@ -119,17 +142,17 @@ void Assembly::put_in_cache(const std::string& name, StoredSnapshot disk) {
   services_.catalog.put({{.info = {.id = new_id(kCachedStepPrefix),
                                    .name = name,
                                    .created_at = std::chrono::system_clock::now(),
-                                   .build = {result_.info.build.template_id}},
-                          .image_digest = result_.image_digest,
-                          .image_layer = result_.image_layer}},
+                                   .build = {stage_.record.info.build.template_id}},
+                          .image_digest = stage_.record.image_digest,
+                          .image_layer = stage_.record.image_layer}},
                         disk);
-  disk_identity_ = disk.id;  // so whatever follows a step that has run again runs again too
-  disk_ = std::move(disk.contents);
+  stage_.disk_identity = disk.id;  // so whatever follows a step that has run again runs again too
+  stage_.disk = std::move(disk.contents);
 }
 
 Variables Assembly::variables() const {
-  Variables all = result_.defaults.environment;
-  all.insert(arguments_.begin(), arguments_.end());
+  Variables all = stage_.record.defaults.environment;
+  all.insert(stage_.arguments.begin(), stage_.arguments.end());
   return all;
 }
 
@@ -141,7 +164,7 @@ std::string Assembly::expand(const std::string& word) const {
 }
 
 void Assembly::set_variables(const Step& step) {
-  Variables& changed = step.verb == "ARG" && like_docker_ ? arguments_ : result_.defaults.environment;
+  Variables& changed = step.verb == "ARG" && like_docker_ ? stage_.arguments : stage_.record.defaults.environment;
   Variables next = changed;  // each value sees the variables as they were before the step
   std::size_t bytes = 0;
   for (const auto& [name, value] : variables()) bytes += name.size() + value.size();
@@ -154,7 +177,7 @@ void Assembly::set_variables(const Step& step) {
 }
 
 void Assembly::run(const Words& words) {
-  ProcessDefaults context{variables(), result_.defaults.user, result_.defaults.folder};
+  ProcessDefaults context{variables(), stage_.record.defaults.user, stage_.record.defaults.folder};
   if (!like_docker_ && words.size() > 1 && !words[1].empty()) context.user = words[1];
   const wire::Command command =
       like_docker_ ? wire::Command{words[0], {words.begin() + 1, words.end()}} : in_login_shell(words[0]);
@@ -168,35 +191,51 @@ void Assembly::run(const Words& words) {
 void Assembly::copy(const Step& step) {
   Words words = step.arguments;
   words.resize(4);
-  CopyOrder order{.source = like_docker_ ? words[0] : before_wildcards(words[0]),
+  CopyOrder order{.source = step.stage ? expand(words[0]) : words[0],
                   .destination = expand(words[1]),
-                  .caller = {result_.defaults.user},
+                  .caller = {stage_.record.defaults.user},
                   .owner = expand(words[2]),
                   .mode = expand(words[3]),
-                  .most_bytes = result_.info.shape.disk_mib * kMiB};
+                  .most_bytes = stage_.record.info.shape.disk_mib * kMiB};
+  if (!like_docker_ && !step.files.empty()) order.source = before_wildcards(order.source);
   if (order.destination.empty()) throw Error(Fault::invalid, "the destination comes to nothing");
-  if (!result_.defaults.folder.empty())
-    order.destination = std::filesystem::path(result_.defaults.folder) / order.destination;
+  if (!stage_.record.defaults.folder.empty())
+    order.destination = std::filesystem::path(stage_.record.defaults.folder) / order.destination;
   if (parse_integer(order.owner)) order.owner += ':' + order.owner;
-  if (order.owner.empty() && !like_docker_) order.owner = result_.defaults.user;
-  change_disk({"COPY", step.files, order.source, order.destination, order.owner, order.mode}, [&](Workbench& guest) {
-    const auto archive = uploads_.find(step.files);
-    if (!archive) throw Error(Fault::not_found, "the files with the hash " + step.files + " have not been uploaded");
-    copy_into_guest(guest, *archive, order);
-  });
+  if (order.owner.empty() && !like_docker_) order.owner = order.caller.user.empty() ? "root" : order.caller.user;
+
+  const auto describe = [&](const char* kind, const std::string& contents) {
+    return Words{"COPY", kind, contents, order.source, order.destination, order.owner, order.mode};
+  };
+  if (step.stage) {
+    const std::size_t number = *step.stage;
+    change_disk(describe("stage", earlier_[number].disk_identity), [&](Workbench& guest) {
+      if (std::exchange(donor_stage_, number) != number) donor_.reset();
+      copy_between_guests(guest, boot(earlier_[number], donor_), order);
+    });
+  } else if (step.files.empty()) {
+    const std::string text = expand(step.text);
+    change_disk(describe("text", text), [&](Workbench& guest) { write_into_guest(guest, text, order); });
+  } else {
+    change_disk(describe("files", step.files), [&](Workbench& guest) {
+      const auto archive = uploads_.find(step.files);
+      if (!archive) throw Error(Fault::not_found, "the files with the hash " + step.files + " have not been uploaded");
+      copy_into_guest(guest, *archive, order);
+    });
+  }
 }
 
 void Assembly::set_folder(const std::string& folder) {
-  std::string whole = (std::filesystem::path("/") / result_.defaults.folder / folder).lexically_normal();
+  std::string whole = (std::filesystem::path("/") / stage_.record.defaults.folder / folder).lexically_normal();
   if (whole.size() > 1 && whole.ends_with('/')) whole.pop_back();
   change_disk({"WORKDIR", whole}, [&](Workbench& guest) {
     try {
-      guest.ask(wire::MakeFolder{{result_.defaults.user}, whole});
+      guest.ask(wire::MakeFolder{{stage_.record.defaults.user}, whole});
     } catch (const wire::Refusal& refusal) {
       if (refusal.problem() != wire::Problem::exists) throw;
     }
   });
-  result_.defaults.folder = whole;
+  stage_.record.defaults.folder = whole;
 }
 
 // E2B makes a user who is missing, and Docker does not.
@@ -208,7 +247,7 @@ void Assembly::set_user(const std::string& user, bool with_sudo) {
   if (!like_docker_)
     change_disk({"USER", name, with_sudo ? "sudo" : ""},
                 [&](Workbench& guest) { guest.ask(wire::AddUser{name, with_sudo}); });
-  result_.defaults.user = user;
+  stage_.record.defaults.user = user;
 }
 
 }  // namespace tercet::sandbox

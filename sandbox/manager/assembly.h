@@ -24,16 +24,27 @@ class Assembly {
   void apply(const Step& step);
   // Boots the disk afresh, so that the template is the same whichever steps were cached.
   StoredSnapshot finish(int least_free_mib);
-  const SourceRecord& result() const { return result_; }
+  const SourceRecord& result() const { return stage_.record; }
 
  private:
   using Words = std::vector<std::string>;
 
-  void begin_from_template();
+  struct Stage {
+    SourceRecord record;
+    Variables arguments;  // from ARG: commands see them, and sandboxes do not
+    Image image;
+    std::optional<Snapshot> disk;  // unset while it is the bare image
+    std::string disk_identity;
+  };
+
+  void begin_from_image(const std::string& reference);
+  void begin_from_template(const std::string& name);
+  void begin_next_stage(const Step& step);
+  Workbench& boot(Stage& stage, std::optional<Workbench>& bench);
   void change_disk(const Words& description, const std::function<void(Workbench&)>& change);
   bool take_from_cache(const std::string& name);
   void put_in_cache(const std::string& name, StoredSnapshot disk);
-  Workbench& bench();
+  Workbench& bench() { return boot(stage_, bench_); }
   Variables variables() const;
   std::string expand(const std::string& word) const;
 
@@ -49,14 +60,14 @@ class Assembly {
   const Recipe& recipe_;
   const bool like_docker_ = recipe_.dialect == Dialect::docker;
   const Onlooker onlooker_;
-  SourceRecord result_;
-  Variables arguments_;  // from ARG: commands see them, and sandboxes do not
+  SnapshotInfo wanted_;
   bool forced_ = recipe_.force;
 
-  Image image_;
-  std::optional<Snapshot> disk_;  // unset while it is the bare image
-  std::string disk_identity_;
-  std::optional<Workbench> bench_;  // if set, it runs on that disk
+  Stage stage_;
+  std::optional<Workbench> bench_;  // if set, it runs on that stage's disk
+  std::vector<Stage> earlier_;
+  std::optional<Workbench> donor_;  // if set, it runs on the disk of the stage that was last copied from
+  std::size_t donor_stage_ = 0;
 };
 
 }  // namespace tercet::sandbox

@@ -35,7 +35,7 @@ std::vector<std::string> checked_tags(std::vector<std::string> tags) {
 }
 
 std::string describe_step(const Step& step) {
-  std::string text = step.verb;
+  std::string text = step.verb + (step.stage ? " --from=" + std::to_string(*step.stage) : "");
   for (const std::string& word : step.arguments) text += word.empty() ? "" : ' ' + word;
   return text;
 }
@@ -205,6 +205,9 @@ void Builder::run(Job& job) {
   Recipe& recipe = job.recipe;
   progress("FROM " + recipe.image + recipe.parent);
   if (!recipe.parent.empty()) recipe.parent = entry_name(recipe.parent);
+  for (Step& step : recipe.steps)
+    if (step.verb == "FROM" && !step.stage && step.arguments[0] == "template")
+      step.arguments[1] = entry_name(step.arguments[1]);
   Assembly assembly(services_, templates_, uploads_, recipe, job.report.info,
                     {progress, [&](std::string_view line) { log(job, line, true); }, check});
   assembly.begin();
@@ -237,13 +240,12 @@ void Builder::log(Job& job, std::string_view text, bool is_output) {
 }
 
 std::string Builder::template_id(const std::string& name) {
+  if (const auto known = services_.catalog.find_source(name); known && !known->is_cached_step())
+    return known->info.template_id();
   const std::string lower = lower_case(name);
-  for (const std::string& spelling : {name, lower})
-    if (const auto known = services_.catalog.find_source(spelling); known && !known->is_cached_step())
-      return known->info.template_id();
   for (const SourceRecord& entry : services_.catalog.sources())
     if (entry.info.build.name == lower && !lower.empty()) return entry.info.template_id();
-  return is_id(lower) ? lower : derived_id('t', lower);
+  return is_id(name) ? name : derived_id('t', lower);
 }
 
 std::optional<TemplateGroup> Builder::find(const std::string& template_id) {
@@ -306,6 +308,18 @@ void Builder::remove_tags(const std::string& template_id, const std::vector<std:
     if (const SnapshotInfo* entry = group.find(tag); entry != nullptr && !entry->build.id.empty())
       ids.push_back(entry->id);
   services_.catalog.remove_sources(ids);
+}
+
+bool Builder::remove_build(const std::string& template_id, const std::string& build_id) {
+  const std::scoped_lock naming(services_.naming);
+  const TemplateGroup group = find(template_id).value_or(TemplateGroup());
+  std::vector<std::string> ids;
+  for (const SnapshotInfo& entry : group.entries)
+    if (entry.build.id == build_id) ids.push_back(entry.id);
+  services_.catalog.remove_sources(ids);
+  const std::scoped_lock lock(mutex_);
+  if (!ids.empty()) std::erase(jobs_, find_job(template_id, build_id));
+  return !ids.empty();
 }
 
 bool Builder::remove(const std::string& template_id) {

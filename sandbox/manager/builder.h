@@ -70,6 +70,7 @@ class Builder {
   std::string entry_name(const std::string& reference);
   BuildReport add_tags(const std::string& reference, const std::vector<std::string>& tags);
   void remove_tags(const std::string& template_id, const std::vector<std::string>& tags);
+  bool remove_build(const std::string& template_id, const std::string& build_id);  // with its tags
   bool remove(const std::string& template_id);  // with its builds and the cached steps that it used last
 
  private:

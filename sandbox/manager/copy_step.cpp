@@ -2,6 +2,8 @@
 
 #include <sys/stat.h>
 
+#include <ctime>
+
 #include "image/copy_archive.h"
 #include "image/text.h"
 
@@ -57,13 +59,13 @@ void copy_into_guest(Workbench& guest, const std::filesystem::path& archive, con
   GuestCall call = guest.call(wire::PlaceFiles{order.caller, order.owner});
   bool found = false;
   read_copy_archive(archive, order.most_bytes, [&](const CopiedEntry& entry, TarReader& tar) {
-    wire::Placement placement{destination, entry.mode, entry.size, entry.modified_s, entry.link};
+    wire::Placement placement{destination, entry.mode, entry.size, entry.modified_s, entry.link, entry.uid, entry.gid};
     if (mode) placement.mode = (entry.mode & S_IFMT) | *mode;
     if (entry.path != source) {
       if (!entry.path.starts_with(prefix)) return;
       placement.path = destination / entry.path.substr(prefix.size());
     } else if (S_ISDIR(entry.mode)) {
-      placement.mode = S_IFDIR | 0755;
+      placement = {destination, S_IFDIR | 0755, 0, entry.modified_s};
     } else if (into_folder) {
       placement.path = destination / std::filesystem::path(source).filename();
     }
@@ -77,6 +79,26 @@ void copy_into_guest(Workbench& guest, const std::filesystem::path& archive, con
     found = true;
   });
   if (!found) throw Error(Fault::not_found, in_quotes(source) + " is not in the uploaded archive");
+  call.finish_writing();
+  guest.reply(call);
+}
+
+void copy_between_guests(Workbench& guest, Workbench& donor, const CopyOrder& order) {
+  GuestCall packing = donor.call(
+      wire::PackFiles{order.source, order.destination, means_a_folder(guest, order), parse_mode(order.mode)});
+  GuestCall call = guest.call(wire::PlaceFiles{order.caller, order.owner});
+  for (wire::Reply reply = donor.reply(packing); !std::holds_alternative<wire::Done>(reply);
+       reply = donor.reply(packing))
+    guest.write(call, GuestCall::as<wire::Output>(reply).bytes);
+  call.finish_writing();
+  guest.reply(call);
+}
+
+void write_into_guest(Workbench& guest, const std::string& text, const CopyOrder& order) {
+  const wire::Placement file{order.destination + (means_a_folder(guest, order) ? '/' + order.source : ""),
+                             S_IFREG | parse_mode(order.mode).value_or(0644), text.size(), std::time(nullptr)};
+  GuestCall call = guest.call(wire::PlaceFiles{order.caller, order.owner});
+  guest.write(call, wire::pack_placement(file) + text);
   call.finish_writing();
   guest.reply(call);
 }

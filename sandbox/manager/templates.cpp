@@ -21,9 +21,11 @@ bool is_id(const std::string& name) {
   return name.size() == 1 + 2 * kIdBytes && name.find_first_not_of("0123456789abcdef", 1) == std::string::npos;
 }
 
-Templates::Turn::Turn(Templates& templates, std::string name) : templates_(templates), name_(std::move(name)) {
+Templates::Turn::Turn(Templates& templates, std::string name, const std::function<void()>& check)
+    : templates_(templates), name_(std::move(name)) {
   std::unique_lock lock(templates_.mutex_);
-  templates_.turn_ended_.wait(lock, [&] { return templates_.building_.insert(name_).second; });
+  const auto take = [&] { return templates_.building_.insert(name_).second; };
+  while (!templates_.turn_ended_.wait_for(lock, std::chrono::milliseconds(100), take)) check();
 }
 
 Templates::Turn::~Turn() {

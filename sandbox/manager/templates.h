@@ -1,6 +1,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <functional>
 #include <mutex>
 #include <optional>
 #include <set>
@@ -26,10 +27,10 @@ class Templates {
   // The image under an empty writable disk of the source's size. Notes the image in `source`.
   Snapshot unpack(const Image& image, SourceRecord& source, const Progress& progress);
 
-  // The sole right to build one name.
+  // The sole right to build one name. `check` throws to end the wait for it.
   class Turn {
    public:
-    Turn(Templates& templates, std::string name);
+    Turn(Templates& templates, std::string name, const std::function<void()>& check = [] {});
     Turn(const Turn&) = delete;
     Turn& operator=(const Turn&) = delete;
     ~Turn();

@@ -157,7 +157,7 @@ struct Dial {           // Done, and then raw bytes both ways
 
 struct PlaceFiles {  // takes Placements to the stream's end, each followed by its contents; Done
   Caller caller;
-  std::string owner;
+  std::string owner;  // empty: each entry's own
   static auto fields(auto& self) { return std::tie(self.caller, self.owner); }
 };
 struct Placement {
@@ -166,17 +166,32 @@ struct Placement {
   std::uint64_t size = 0;
   std::int64_t modified_s = 0;
   std::string link;  // a symbolic link's text, or the path that a file is a hard link to
-  static auto fields(auto& self) { return std::tie(self.path, self.mode, self.size, self.modified_s, self.link); }
+  std::uint32_t uid = 0;
+  std::uint32_t gid = 0;
+  static auto fields(auto& self) {
+    return std::tie(self.path, self.mode, self.size, self.modified_s, self.link, self.uid, self.gid);
+  }
+};
+struct PackFiles {  // Outputs that together are what another guest's PlaceFiles takes; Done
+  std::string pattern;
+  std::string destination;
+  bool into_folder = false;
+  std::optional<std::uint32_t> permissions;
+  static auto fields(auto& self) {
+    return std::tie(self.pattern, self.destination, self.into_folder, self.permissions);
+  }
 };
 struct AddUser {  // Done, also if there is one of that name
   std::string name;
   bool with_sudo = false;
   static auto fields(auto& self) { return std::tie(self.name, self.with_sudo); }
 };
+struct KeepRunFolders {};  // Done
 
-using Request = std::variant<StartProcess, ConnectProcess, ListProcesses, SignalProcess, ResizeTerminal, FeedProcess,
-                             CloseInput, ReadFile, WriteFile, StatPath, ListFolder, MakeFolder, MovePath, RemovePath,
-                             WatchFolder, PollWatcher, RemoveWatcher, ReportUsage, SyncDisk, Dial, PlaceFiles, AddUser>;
+using Request =
+    std::variant<StartProcess, ConnectProcess, ListProcesses, SignalProcess, ResizeTerminal, FeedProcess, CloseInput,
+                 ReadFile, WriteFile, StatPath, ListFolder, MakeFolder, MovePath, RemovePath, WatchFolder, PollWatcher,
+                 RemoveWatcher, ReportUsage, SyncDisk, Dial, PlaceFiles, PackFiles, AddUser, KeepRunFolders>;
 
 // Replies.
 

@@ -8,17 +8,19 @@
 #include "image/build_context.h"
 #include "image/copy_archive.h"
 #include "image/dockerfile.h"
+#include "image/dockerfile_text.h"
 
 namespace tercet::sandbox {
 namespace {
 
-std::string listing_of(std::string_view text, const Variables& given = {}) {
-  const Dockerfile dockerfile = parse_dockerfile(text, given);
-  std::string listing = dockerfile.image;
-  for (const DockerfileStep& each : dockerfile.steps) {
-    listing += ';' + each.step.verb;
+std::string listing_of(std::string_view text, const Variables& given = {}, const std::string& target = "") {
+  std::string listing;
+  for (const DockerfileStep& each : parse_dockerfile(text, given, target).steps) {
+    listing += (listing.empty() ? "" : ";") + each.step.verb;
+    if (each.step.stage) listing += '@' + std::to_string(*each.step.stage);
     for (const std::string& word : each.sources) listing += '<' + word;
     for (const std::string& word : each.step.arguments) listing += '|' + word;
+    if (!each.step.text.empty()) listing += '=' + expand_variables(each.step.text, {{"A", "a"}}, Dialect::docker);
   }
   return listing;
 }
@@ -47,7 +49,8 @@ END
 
 TEST(Dockerfiles, ReadTheSameHoweverTheyWereSaved) {
   const std::string expected =
-      "python:3;ARG|V|'3';ARG|GIVEN|'it'\\''s';ENV|A|\"b c\"|D|$V;ENV|OLD|some words;COPY<3/*.py<x y||/app/|me|750;"
+      "FROM|image|python:3;ARG|V|'3';ARG|GIVEN|'it'\\''s';ENV|A|\"b c\"|D|$V;ENV|OLD|some words;COPY<3/*.py<x "
+      "y||/app/|me|750;"
       "RUN|echo|$A;RUN|bash|-ec|echo $((1 << 2)) && cat >f <<-'END'\n# kept\nEND;"
       "RUN|bash|-ec|/usr/bin/env python /dev/fd/3 3<<'END'\n#!/usr/bin/env python\nEND";
   for (const char* ending : {"\n", "\r\n", "\r", "\r\r\n"}) {
@@ -57,25 +60,55 @@ TEST(Dockerfiles, ReadTheSameHoweverTheyWereSaved) {
   }
 }
 
+TEST(Dockerfiles, KeepTheStagesThatAreNeeded) {
+  const std::string text = R"(ARG TOOL=uv
+FROM unused
+FROM a AS Build
+ARG D=src
+SHELL ["bash"]
+FROM build AS test
+COPY $D .
+RUN x
+FROM b
+COPY --from=BUILD $D/* y /z
+COPY --from=$TOOL /uv /bin/
+COPY --from=uv /uvx /bin/
+COPY --from=1 --chown=1 w /)";
+  EXPECT_EQ(listing_of(text),
+            "FROM|image|uv;FROM|image|a;ARG|D|src;FROM|image|b;COPY@1|$D/*|/z/||;COPY@1|y|/z/||;COPY@0|/uv|/bin/||;"
+            "COPY@0|/uvx|/bin/||;COPY@1|w|/|1|");
+  EXPECT_EQ(listing_of(text, {}, "Test"), "FROM|image|a;ARG|D|src;FROM@0;COPY<src||.||;RUN|bash|x");
+  expect_fault(Fault::invalid, "no stage called", [&] { listing_of(text, {}, "uv"); });
+}
+
+TEST(Dockerfiles, CopyHereDocuments) {
+  const std::string body = R"("$A" '${A}' \$A \\ \" \n $(id))";
+  EXPECT_EQ(listing_of("FROM a\nCOPY <<x <<-'y' /d\n" + body + "\nx\n\t" + body + "\n\ty"),
+            R"(FROM|image|a;COPY|x|/d/||="a" 'a' $A \ \" \n $(id))"
+            "\n;COPY|y|/d/||=" +
+                body + '\n');
+}
+
 TEST(Dockerfiles, WhatIsWrongIsNamedWithItsLine) {
-  for (const auto& [text, words] :
-       std::vector<std::pair<std::string, std::string>>{{"# nothing", "no FROM"},
-                                                        {"RUN x", "line 1: RUN comes before FROM"},
-                                                        {"FROM a\n\nFROM b", "line 3: a second FROM"},
-                                                        {"FROM a\nCOPY --from=b c d", "--from=b"},
-                                                        {"FROM a\nRUN --mount=type=secret x", "type=secret"},
-                                                        {"FROM a\nADD https://b.invalid c", "URL"},
-                                                        {"FROM a\nCOPY b", "a destination"},
-                                                        {"FROM a\nENV A='b", "not closed"},
-                                                        {"FROM a\nRUN <<E\nb", "line 2: no line ends"},
-                                                        {"FROM a\nRUN caf\xE9", "line 2: it is not UTF-8"},
-                                                        {"FROM a\nRUM x", "not an instruction"},
-                                                        {"# escape=`\nFROM a", "escape"},
-                                                        {std::string("\xFF\xFE"
-                                                                     "F\0",
-                                                                     4),
-                                                         "UTF-16"},
-                                                        {std::string(kMaxDockerfileBytes + 1, '#'), "1 MiB"}})
+  for (const auto& [text, words] : std::vector<std::pair<std::string, std::string>>{
+           {"# nothing", "no FROM"},
+           {"RUN x", "line 1: RUN comes before FROM"},
+           {"FROM a AS b\n\nFROM c AS B", "line 3: there is a stage called"},
+           {"FROM a AS b\nCOPY --from=b c d", "not an earlier stage"},
+           {"FROM a\nFROM b\nCOPY --from=9 c d", "not an earlier stage"},
+           {"FROM a\nRUN --mount=type=secret x", "type=secret"},
+           {"FROM a\nADD https://b.invalid c", "URL"},
+           {"FROM a\nCOPY b", "a destination"},
+           {"FROM a\nENV A='b", "not closed"},
+           {"FROM a\nRUN <<E\nb", "line 2: no line ends"},
+           {"FROM a\nRUN caf\xE9", "line 2: it is not UTF-8"},
+           {"FROM a\nRUM x", "not an instruction"},
+           {"# escape=`\nFROM a", "escape"},
+           {std::string("\xFF\xFE"
+                        "F\0",
+                        4),
+            "UTF-16"},
+           {std::string(kMaxDockerfileBytes + 1, '#'), "1 MiB"}})
     expect_fault(Fault::invalid, words, [&] { parse_dockerfile(text, {}); });
 }
 
@@ -120,7 +153,7 @@ TEST(BuildContexts, HoldWhatIsNotIgnored) {
   replace_file(folder / ".dockerignore", "\xEF\xBB\xBF**/*.log\r\n\r\n# a.py\r\n /out/ \r\n!out/keep\r\n.*");
   std::filesystem::create_symlink("..", folder / "src/up");
   std::filesystem::create_symlink("..", folder / ".out");
-  const BuildContext context(folder);
+  const BuildContext context(folder, folder / "Dockerfile");
   const auto packed = [&](const std::string& pattern) {
     context.pack(context.find(pattern), archive);
     std::string names;
@@ -131,9 +164,13 @@ TEST(BuildContexts, HoldWhatIsNotIgnored) {
   EXPECT_EQ(packed("."), " a.py out/keep src src/c.py src/deep src/up.. ");
   EXPECT_EQ(packed("/s*/*.py"), " c.py ");
   EXPECT_EQ(packed("../out/"), " keep ");
-  expect_fault(Fault::invalid, "more than 0 MiB", [&] { read_copy_archive(archive, 0, [](const CopiedEntry&, TarReader&) {}); });
+  expect_fault(Fault::invalid, "more than 0 MiB",
+               [&] { read_copy_archive(archive, 0, [](const CopiedEntry&, TarReader&) {}); });
   expect_fault(Fault::invalid, ".dockerignore names it", [&] { context.find("b.log"); });
   expect_fault(Fault::invalid, "leads out", [&] { context.find(".out/tar"); });
+
+  replace_file(scratch.path / "own.dockerignore", "*.py");
+  EXPECT_EQ(BuildContext(folder, scratch.path / "own").find("?.*"), std::vector{folder / "b.log"});
 
   const auto hash = [&] { return context.pack({folder}, archive); };
   const std::string first = hash();

@@ -152,6 +152,15 @@ test "$1 $(cat)" = "get 127.0.0.1:5000" && echo '{"Username":"tester","Secret":"
   EXPECT_TRUE(refuses(kRegistry + std::string("other"), Fault::unavailable, "cannot read the stored login"));
 }
 
+TEST_F(RegistryImage, TakesALoginForOnePull) {
+  const std::string name = push("given", layout_.add_image({tar({file("f", "1")})}));
+  const auto pull = [&](const char* password) { ImageStore(home_ / "cache").fetch(name, {}, {"tester", password}); };
+  EXPECT_THROW(pull("wrong"), Error);  // though the stored login is right
+  fs::remove(home_ / ".docker/config.json");
+  EXPECT_NO_THROW(pull("secret"));
+  EXPECT_TRUE(refuses(name, Fault::not_found, "docker login"));
+}
+
 TEST(DockerLogin, IsAskedForUnderTheNameThatDockerGaveIt) {
   const auto server_for = [](const std::string& host) {
     const char* config = R"({"credsStore":"s","auths":{"https://index.hub.test/v1/":{},"https://own.test":{}}})";

@@ -3,6 +3,7 @@
 import gzip
 import os
 import random
+import re
 import signal
 import sqlite3
 import subprocess
@@ -23,7 +24,7 @@ STAMP = "cat /proc/sys/kernel/random/uuid"  # differs each time that a step real
 def image(tmp_path_factory):
     """It has no tar, useradd or ss."""
     files = [
-        *busybox_entries("sh", "cat", "stat", "httpd", "sleep", "id", "yes", "head"),
+        *busybox_entries("sh", "cat", "stat", "httpd", "sleep", "id", "yes", "head", "mkdir", "ln"),
         entry("etc/passwd", b"root:x:0:0::/root:/bin/sh\nold:x:1000:1000::/:/bin/sh"),
         entry("etc/skel/.profile", b"export SKELETON=read"),
         folder("real", uid=7),
@@ -90,20 +91,22 @@ def test_the_sdk_builds_a_template_and_only_what_has_changed_runs_again(server, 
     assert [known.names for known in Template.list(**server.options).next_items()].count(["made"]) == 1
     with pytest.raises(SandboxException, match="tag 'v2' does not exist"):
         server.create("made:v2")
+    assert server.request("DELETE", f"/templates/made:{second.build_id}")[0] == 204
+    assert [tag.tag for tag in Template.get_tags("made", **server.options)] == ["v1"]
     assert Template.delete("made", **server.options)
     assert not Template.exists("made:v1", **server.options)
 
 
 def test_a_dockerfile_is_built_as_docker_would(server, image, tmp_path):
     (tmp_path / "one").write_text("1\n")
-    (tmp_path / "pack.tgz").write_bytes(gzip.compress(tar([entry("./two", b"2\n")])))
+    (tmp_path / "pack.tgz").write_bytes(gzip.compress(tar([entry("./two", b"2\n", uid=5)])))
     dockerfile = f"""FROM {image}
         ARG WORD=default
         ENV LITERAL='$WORD' BOTH="$WORD $GIVEN"
         WORKDIR app
         COPY one /renamed
         ADD pack.tgz one here/
-        RUN echo $WORD >word
+        RUN echo $WORD >word && mkdir -m 710 /run/service
         USER old
         CMD ["nothing"]
     """
@@ -111,8 +114,10 @@ def test_a_dockerfile_is_built_as_docker_would(server, image, tmp_path):
     done = server.cli("build", tmp_path, "-t", "filed", "--build-arg", "WORD=a'b", "--memory", 256)
     assert done.returncode == 0, done.stderr
     assert "line 9: CMD is not run" in done.stderr
-    command = 'echo "$(id -un) $PWD $LITERAL $BOTH [$WORD]"; cat /renamed here/two here/one word; stat -c %u here/one'
-    assert read(server, done.stdout.strip(), command) == ["old /app $WORD a'b image []", "1", "2", "1", "a'b", "0"]
+    with server.create(done.stdout.strip()) as sandbox:
+        assert output(sandbox, 'echo "$(id -un) $PWD $LITERAL $BOTH [$WORD]"') == "old /app $WORD a'b image []"
+        assert output(sandbox, "cat /renamed here/two here/one word") == "1\n2\n1\na'b"
+        assert output(sandbox, "stat -c %u here/one here/two; stat -c %a /run/service") == "0\n5\n710"
 
     (tmp_path / "Dockerfile").write_text("FROM filed\n\nRUN cat /app/word; exit 3")
     failed = server.cli("build", tmp_path, "-t", "filed")
@@ -140,6 +145,9 @@ def test_bad_orders_and_recipes_are_refused_at_once(server):
         (start, steps(("RUN", "a"), ("ENV", "a")), "step 2: ENV needs"),
         (start, steps(("RUN", "a\0")), "NUL"),
         (start, steps(("COPY", "a", "b")), "filesHash"),
+        (start, steps(("FROM", "a")), '"image" or "template"'),
+        (start, {"fromImage": "a", "steps": [{"type": "FROM", "args": [], "fromStage": 1}]}, "an earlier stage"),
+        (start, {"fromImage": "a", "steps": [{"type": "COPY", "args": ["a", "b"], "fromStage": 0}]}, "earlier stage"),
         (start, steps(("EXPOSE", "1")), "EXPOSE"),
         (start, steps(*[("RUN", "a")] * 1001), "at most 1000"),
     ]:
@@ -173,7 +181,8 @@ def test_an_upload_needs_its_signature_and_a_fit_archive(server):
 def test_a_snapshot_keeps_its_name_even_if_that_is_tags(server, sandbox):
     sandbox.create_snapshot("tags")
     assert server.request("POST", "/v3/templates", {"name": "tags"})[0] == 409
-    assert [server.request("DELETE", "/templates/tags")[0] for _ in range(2)] == [204, 404]
+    names = "Tags", "Tags:default", "tags", "tags"
+    assert [server.request("DELETE", f"/templates/{name}")[0] for name in names] == [404, 404, 204, 404]
 
 
 @pytest.mark.long
@@ -191,6 +200,49 @@ def test_a_failure_names_its_cause_and_leaves_nothing(server, image, rest, words
     with pytest.raises(BuildException, match=words):
         build(server, rest(Template().from_image(image)), "failed")
     assert not Template.exists("failed", **server.options)
+
+
+@pytest.mark.long
+def test_stages_pass_their_files_on_and_are_cached(server, image, tmp_path):
+    dockerfile = f"""FROM {image} AS first
+        ENV OUT=/out
+        RUN mkdir -p /out/empty && {STAMP} >/out/stamp && ln /out/stamp /out/twin && yes | head -c 3000000 >/out/big
+        FROM first AS unused
+        RUN exit 1
+        FROM first AS second
+        COPY --chown=7:8 --chmod=600 <<END $OUT/
+"$GIVEN" \\$GIVEN
+END
+        FROM scratch
+        ENV FOLDER=/out
+        COPY --from={image} /bin /bin
+        COPY --from=second $FOLDER /got
+        COPY --from=0 --chown=9 /out/st?mp /nothing* /linked /some
+        COPY --from=second / /all
+    """
+    (tmp_path / "Dockerfile").write_text(dockerfile)
+    first, again = (server.cli("build", tmp_path, "-t", "staged", "--memory", 192) for _ in range(2))
+    assert first.returncode == 0, first.stderr
+    assert [done.stderr.split("\n").count("cached") for done in (first, again)] == [0, 8]
+    with server.create("staged") as sandbox:
+        assert output(sandbox, "cat /got/END") == '"image" $GIVEN'
+        facts = output(sandbox, "stat -c '%u:%g %a %h %s' /got/END /got/twin /got/big /some/stamp").split("\n")
+        assert facts == ["7:8 600 1 15", "0:0 644 2 37", "0:0 644 1 3000000", "9:9 644 1 37"]
+        assert output(sandbox, "echo [$OUT] /got/empty /some/* /all/proc/* /all/out/t*") == (
+            "[] /got/empty /some/file /some/stamp /all/proc/* /all/out/twin"
+        )
+
+    (tmp_path / "Dockerfile").write_text(dockerfile + "COPY --from=first /out/END /")
+    assert "line 16: '/out/END' is not in the stage" in server.cli("build", tmp_path, "-t", "staged").stderr
+    assert "line 5: failed to run" in server.cli("build", tmp_path, "-t", "staged", "--target", "unused").stderr
+
+
+@pytest.mark.long
+def test_a_copy_that_fills_the_disk_says_so(server, image, tmp_path):
+    (tmp_path / "large").write_bytes(random.Random(1).randbytes(12 << 20))
+    (tmp_path / "Dockerfile").write_text(f"FROM {image}\nCOPY large /a\nCOPY large /b\nCOPY large /c")
+    failed = server.cli("build", tmp_path, "-t", "full", "--disk", 32)
+    assert re.search("line [34]: cannot write '/[bc]': No space left on device", failed.stderr), failed.stderr
 
 
 @pytest.mark.long
