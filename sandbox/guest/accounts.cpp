@@ -97,7 +97,11 @@ std::string resolve_path(std::string_view path, const wire::Caller& caller, cons
     path.remove_prefix(1);
   else if (path.starts_with('~'))
     throw wire::Refusal(wire::Problem::invalid, "cannot expand another user's home in '" + std::string(path) + "'");
-  std::string whole = std::filesystem::path(user.home + "/" + std::string(path)).lexically_normal();
+  return normal_path(user.home + "/" + std::string(path));
+}
+
+std::string normal_path(const std::string& path) {
+  std::string whole = std::filesystem::path(path).lexically_normal();
   while (whole.size() > 1 && whole.ends_with('/')) whole.pop_back();
   return whole;
 }

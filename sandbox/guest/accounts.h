@@ -37,5 +37,6 @@ class Accounts {
 
 // An absolute path. An empty one is the caller's folder; one that is relative or begins with ~ is in the user's home.
 std::string resolve_path(std::string_view path, const wire::Caller& caller, const User& user);
+std::string normal_path(const std::string& path);  // without ".", ".." or a slash at its end
 
 }  // namespace tercet::sandbox::agent

@@ -139,9 +139,10 @@ void serve_blocking(int socket, const wire::PlaceFiles& request) {
   const Accounts accounts = Accounts::read();
   const User user = accounts.find(request.caller.user);
   const User owner = accounts.find(request.owner);
+  const auto resolve = [&](const std::string& path) { return normal_path(resolve_path(path, request.caller, user)); };
   while (std::optional<wire::Placement> entry = next_placement(socket)) {
-    entry->path = resolve_path(entry->path, request.caller, user);
-    if (!S_ISLNK(entry->mode) && !entry->link.empty()) entry->link = resolve_path(entry->link, request.caller, user);
+    entry->path = resolve(entry->path);
+    if (!S_ISLNK(entry->mode) && !entry->link.empty()) entry->link = resolve(entry->link);
     place(socket, *entry, request.owner.empty() ? User{.uid = entry->uid, .gid = entry->gid} : owner, owner);
   }
   write_all(socket, wire::pack_reply(wire::Done{}));

@@ -199,8 +199,8 @@ void Assembly::copy(const Step& step) {
                   .most_bytes = stage_.record.info.shape.disk_mib * kMiB};
   if (!like_docker_ && !step.files.empty()) order.source = before_wildcards(order.source);
   if (order.destination.empty()) throw Error(Fault::invalid, "the destination comes to nothing");
-  if (!stage_.record.defaults.folder.empty())
-    order.destination = std::filesystem::path(stage_.record.defaults.folder) / order.destination;
+  // This leaves a slash at the end of "a/." and "a/b/..", which name folders too.
+  order.destination = (std::filesystem::path(stage_.record.defaults.folder) / order.destination).lexically_normal();
   if (parse_integer(order.owner)) order.owner += ':' + order.owner;
   if (order.owner.empty() && !like_docker_) order.owner = order.caller.user.empty() ? "root" : order.caller.user;
 

@@ -19,7 +19,7 @@ std::optional<std::uint32_t> parse_mode(const std::string& text) {
 }
 
 bool means_a_folder(Workbench& guest, const CopyOrder& order) try {
-  return order.destination.ends_with('/') || order.destination.ends_with("/.") ||
+  return order.destination.ends_with('/') ||
          GuestCall::as<wire::Entry>(guest.ask(wire::StatPath{order.caller, order.destination})).kind ==
              wire::FileKind::folder;
 } catch (const wire::Refusal& refusal) {

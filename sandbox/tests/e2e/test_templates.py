@@ -24,7 +24,7 @@ STAMP = "cat /proc/sys/kernel/random/uuid"  # differs each time that a step real
 def image(tmp_path_factory):
     """It has no tar, useradd or ss."""
     files = [
-        *busybox_entries("sh", "cat", "stat", "httpd", "sleep", "id", "yes", "head", "mkdir", "ln"),
+        *busybox_entries("sh", "cat", "stat", "httpd", "sleep", "id", "yes", "head", "mkdir", "ln", "find"),
         entry("etc/passwd", b"root:x:0:0::/root:/bin/sh\nold:x:1000:1000::/:/bin/sh"),
         entry("etc/skel/.profile", b"export SKELETON=read"),
         folder("real", uid=7),
@@ -124,6 +124,44 @@ def test_a_dockerfile_is_built_as_docker_would(server, image, tmp_path):
     assert failed.returncode == 1
     assert failed.stderr.endswith("line 3: failed to run command 'cat /app/word; exit 3': exit status 3\na'b\n")
     assert read(server, "filed", "cat word") == ["a'b"]
+
+
+# A source, a destination, and the files that result. Each has a folder of its own, with the folder `had` in it.
+COPIES = [
+    ("tree", "new", "new/a new/sub/b"),
+    ("tree/", "./new/", "new/a new/sub/b"),
+    ("./tree/.", "new/deep/.", "new/deep/a new/deep/sub/b"),
+    ("tree", "had/", "had/a had/sub/b"),
+    ("tree/sub", ".", "b"),
+    ("tree/sub/", "none/../new//", "new/b"),
+    ("tree/a", "new", "new"),
+    ("tree/a", "new/deep/", "new/deep/a"),
+    ("tree/a", "had", "had/a"),
+    ("tree/a", "none/../had", "had/a"),
+    ("tree/a", "new/deep/..", "new/a"),
+    ("tree/a*", "new/", "new/a"),
+]
+
+
+@pytest.mark.parametrize("way", ["sdk", *(pytest.param(way, marks=pytest.mark.long) for way in ("context", "stage"))])
+def test_each_spelling_of_a_copy_puts_its_files_in_place(server, image, tmp_path, way):
+    (tmp_path / "tree/sub").mkdir(parents=True)
+    for name in "a", "sub/b":
+        (tmp_path / "tree" / name).touch()
+    flag = "--from=0" if way == "stage" else ""
+    lines = [f"FROM {image}", "COPY tree /tree"] if flag else []
+    lines += [f"FROM {image}", f"RUN mkdir -p {' '.join(f'/to/{index}/had' for index in range(len(COPIES)))}"]
+    expected = set()
+    for index, (source, destination, files) in enumerate(COPIES):
+        lines.append(f"COPY {flag} {source} /to/{index}/{destination}")
+        expected |= {f"/to/{index}/{name}" for name in files.split()}
+    (tmp_path / "Dockerfile").write_text("\n".join(lines))
+    if way == "sdk":
+        build(server, Template(file_context_path=tmp_path).from_dockerfile(str(tmp_path / "Dockerfile")), "spelt")
+    else:
+        done = server.cli("build", tmp_path, "-t", "spelt")
+        assert done.returncode == 0, done.stderr
+    assert set(read(server, "spelt", "find /to -type f")) == expected
 
 
 def test_bad_orders_and_recipes_are_refused_at_once(server):
