@@ -188,7 +188,9 @@ extern "C" {
 int connect(int socket, const sockaddr* to, socklen_t size) {
   if (is_internet(socket)) {
     const std::uint32_t permit = permit_for(socket, to, size);
-    if (permit == kRefused || !is_tracked(socket)) return fail(ECONNREFUSED);  // which the guest sees as a reset
+    // libslirp finds the socket unconnected when it polls, and resets the guest's. Given ECONNREFUSED here, it would
+    // free that reset even if it were still queued for an ARP answer, as it is after a restore, and crash.
+    if (permit == kRefused || !is_tracked(socket)) return fail(EINPROGRESS);
     connected_under[socket] = permit;
   }
   return hidden<connect>("connect")(socket, to, size);

@@ -87,10 +87,11 @@ Fd Machine::dial(const std::string& address, int port) const {
   Fd client = socket(SOCK_STREAM);
   if (connect(client.get(), destination(*this, address, port).get(), sizeof(sockaddr_in)) < 0 && errno != EINPROGRESS)
     return {};
-  int error = ETIMEDOUT;
-  socklen_t size = sizeof error;
-  if (wait_for(client.get(), POLLOUT, soon())) getsockopt(client.get(), SOL_SOCKET, SO_ERROR, &error, &size);
-  return error == 0 ? std::move(client) : Fd();
+  Endpoint peer("0.0.0.0", 0);
+  socklen_t size = sizeof(sockaddr_in);
+  const bool is_connected =
+      wait_for(client.get(), POLLOUT, soon()) && getpeername(client.get(), peer.get(), &size) == 0;
+  return is_connected ? std::move(client) : Fd();
 }
 
 bool Machine::send_datagram(const Fd& from, const std::string& address, int port) const {

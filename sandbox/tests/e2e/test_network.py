@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from e2b import Template
 from harness import PROGRAM, Server, background, eventually, output
 
 HOST, FAR, METADATA, RESOLVER = "192.0.2.1", "203.0.113.9", "169.254.169.254", "127.0.0.153"
@@ -164,6 +165,24 @@ def test_without_outbound_access_only_the_opened_port_is_left(own_server, ports)
         assert not reaches(sandbox, FAR)
         assert output(sandbox, "RES_OPTIONS='timeout:1 attempts:1' getent hosts far.example || true") == ""
         assert reaches(sandbox, GATEWAY, ports[0])
+
+
+def test_a_restored_guests_first_connection_may_be_a_refused_one(guest, ports):
+    assert reaches(guest, FAR)  # so that the fork sends no ARP request, from which its new VMM would learn of it
+    with guest.fork(count=1)[0] as fork:
+        assert "Connection refused" in output(fork, f"{exchange(HOST, ports[1])} 2>&1 || true")
+        assert reaches(fork, FAR)
+
+
+@pytest.mark.long
+def test_a_build_has_the_network_of_a_sandbox_and_does_not_pass_it_on(own_server, ports):
+    places = ("far.example", 80), (GATEWAY, ports[0]), (HOST, ports[1])
+    script = "; ".join(f"{exchange(*place)} >>heard || echo refused >>heard" for place in places)
+    recipe = Template().from_template("base").run_cmd(script).set_start_cmd(exchange(FAR, 80), "true")
+    Template.build(recipe, "online", **own_server.options)
+    with own_server.create("online", allow_internet_access=False) as sandbox:
+        assert output(sandbox, "cat heard").split() == ["hello", "hello", "refused"]
+        assert not reaches(sandbox, FAR)
 
 
 def test_forks_have_their_own_addresses_and_all_talk_at_once(guest):
