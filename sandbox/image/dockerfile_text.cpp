@@ -103,7 +103,8 @@ std::optional<HereDocument> InstructionReader::here_document(const std::string& 
     document.body += line + '\n';
   }
   if (apart) return std::nullopt;  // a shift, as in $((1 << 4))
-  throw Error(Fault::invalid, "no line ends the here-document " + in_quotes(document.name));
+  throw Error(Fault::invalid, "no line ends the here-document " + in_quotes(document.name) +
+                                  ": that word must stand alone, without blanks");
 }
 
 }  // namespace tercet::sandbox

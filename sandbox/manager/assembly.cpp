@@ -64,6 +64,7 @@ void Assembly::begin_from_template(const std::string& name) {
   if (const int size = parent.info.shape.disk_mib; std::exchange(stage_.record.info.shape.disk_mib, size) != size)
     onlooker_.progress("the disk stays as large as that of " + name + ": " + std::to_string(size) + " MiB");
   stage_.record.defaults = parent.defaults;
+  stage_.record.info.build.variables = parent.info.build.variables;
   if (like_docker_ && parent.defaults.folder.empty()) stage_.record.defaults.folder = "/";
   if (!recipe_.ready_command.empty()) return;
   stage_.record.info.build.start_command = parent.info.build.start_command;
@@ -151,7 +152,8 @@ void Assembly::put_in_cache(const std::string& name, StoredSnapshot disk) {
 }
 
 Variables Assembly::variables() const {
-  Variables all = stage_.record.defaults.environment;
+  Variables all = stage_.record.info.build.variables;
+  all.insert(stage_.record.defaults.environment.begin(), stage_.record.defaults.environment.end());
   all.insert(stage_.arguments.begin(), stage_.arguments.end());
   return all;
 }
@@ -164,7 +166,9 @@ std::string Assembly::expand(const std::string& word) const {
 }
 
 void Assembly::set_variables(const Step& step) {
-  Variables& changed = step.verb == "ARG" && like_docker_ ? stage_.arguments : stage_.record.defaults.environment;
+  Variables& for_builds = stage_.record.info.build.variables;
+  Variables& for_docker = step.verb == "ARG" ? stage_.arguments : stage_.record.defaults.environment;
+  Variables& changed = like_docker_ ? for_docker : for_builds;
   Variables next = changed;  // each value sees the variables as they were before the step
   std::size_t bytes = 0;
   for (const auto& [name, value] : variables()) bytes += name.size() + value.size();
@@ -174,6 +178,9 @@ void Assembly::set_variables(const Step& step) {
     if (bytes > kMaxVariablesBytes) throw Error(Fault::invalid, "the variables come to more than 512 KiB");
   }
   changed = std::move(next);
+  if (!like_docker_) return;
+  for (std::size_t index = 0; index < step.arguments.size(); index += 2)
+    for_builds.erase(step.arguments[index]);  // or a parent template's would hide it
 }
 
 void Assembly::run(const Words& words) {

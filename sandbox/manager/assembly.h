@@ -31,7 +31,7 @@ class Assembly {
 
   struct Stage {
     SourceRecord record;
-    Variables arguments;  // from ARG: commands see them, and sandboxes do not
+    Variables arguments;  // from Docker's ARG: commands see them, and sandboxes do not
     Image image;
     std::optional<Snapshot> disk;  // unset while it is the bare image
     std::string disk_identity;

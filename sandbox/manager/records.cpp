@@ -47,7 +47,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SandboxOptions, template_name, metadata, envi
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SandboxInfo, id, template_id, options, shape, defaults, timeout, started_at, ends_at,
                                    access_token, traffic_token, crashes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SandboxRecord, info, phase, never_saved, machine, address, suspended_at)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(BuildMark, template_id, name, id, start_command, ready_command)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(BuildMark, template_id, name, id, start_command, ready_command, variables)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SnapshotInfo, id, name, sandbox_id, image, shape, created_at)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SourceRecord, info, defaults, requirements, image_digest, image_layer, automatic)
 // NOLINTEND(modernize-avoid-c-arrays, misc-use-internal-linkage, modernize-type-traits)

@@ -60,6 +60,7 @@ struct BuildMark {
   std::string id;    // a UUID
   std::string start_command;
   std::string ready_command;
+  Labels variables;  // set through the SDK, which promises that only builds see them
 };
 
 // A snapshot that a user asked for, or a template. Either starts sandboxes by its id or its name.

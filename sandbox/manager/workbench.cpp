@@ -157,7 +157,8 @@ StoredSnapshot Workbench::save_disk() {
   return stored;
 }
 
-void Workbench::start_up(const BuildMark& build, const ProcessDefaults& defaults) {
+void Workbench::start_up(const BuildMark& build, ProcessDefaults defaults) {
+  for (const auto& [name, value] : build.variables) defaults.environment[name] = value;
   machine_->network().set_outbound(true);
   std::optional<Process> start;
   if (!build.start_command.empty()) {

@@ -38,7 +38,7 @@ class Workbench {
   class Process;
 
   Deadline check();  // returns when the next one is due
-  void start_up(const BuildMark& build, const ProcessDefaults& defaults);
+  void start_up(const BuildMark& build, ProcessDefaults defaults);
 
   Services& services_;
   Onlooker onlooker_;

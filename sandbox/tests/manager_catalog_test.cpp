@@ -101,7 +101,8 @@ TEST(Records, EachVersionReadsAndWritesAsItDid) {
   EXPECT_EQ(encode_record(decode_source(source)), source);
   std::string built = source;  // version 2
   built.insert(built.find(R"("defaults")"),
-               R"("build":{"id":"u","name":"n","ready_command":"r","start_command":"s","template_id":"t"},)");
+               R"("build":{"id":"u","name":"n","ready_command":"r","start_command":"s","template_id":"t",)"
+               R"("variables":{"B":"c"}},)");
   EXPECT_EQ(encode_record(decode_source(built)), built);
 }
 

@@ -64,15 +64,15 @@ def test_the_sdk_builds_a_template_and_only_what_has_changed_runs_again(server, 
             .run_cmd(f"{STAMP} >early")
             .copy("late", ".")
             .run_cmd(f"{STAMP} >>late && id -un >>late", user="root")
-            .set_start_cmd("sleep 1; echo $SKELETON >started; httpd -f -p 8000", wait_for_port(8000))
+            .set_start_cmd("sleep 1; echo $SKELETON $PATH $TEXT >started; httpd -f -p 8000", wait_for_port(8000))
         )
 
     first, cached = build(server, recipe(), "Made", tags=["default", "v1"], memory_mb=256)
     assert cached == 0
     with server.create("made") as sandbox:
         assert sandbox.get_info().template_id == first.template_id
-        assert output(sandbox, "echo $(id -un) $PWD $PATH $TEXT") == "user /work /opt:/bin 'image' $(id)"
-        assert output(sandbox, "cat /victim '/real/é link' started") == "safecopied\nread"
+        assert output(sandbox, "echo $(id -un) $PWD $PATH $TEXT") == "user /work /bin"
+        assert output(sandbox, "cat /victim '/real/é link' started") == "safecopied\nread /opt:/bin 'image' $(id)"
         facts = output(sandbox, "stat -c '%u %a %h' /real/twin /real/empty; stat -c %u /real /work late").split("\n")
         assert facts == ["1000 715 2", "1000 715 2", "7", "1001", "1001"]
         route = {"E2b-Sandbox-Id": sandbox.sandbox_id, "E2b-Sandbox-Port": "8000"}
@@ -299,6 +299,15 @@ def test_builds_at_once_share_a_step_and_skip_cache_runs_all_that_follows(server
     forced = stamps("left", skip=True)
     assert [new == old for new, old in zip(forced, left, strict=True)] == [True, False, False]
     assert stamps("right") == forced
+
+
+@pytest.mark.long
+def test_the_sdks_variables_reach_later_builds_and_no_sandbox(server, image, tmp_path):
+    build(server, Template().from_image(image).set_envs({"GIVEN": "sdk", "KEPT": "sdk", "SET": "sdk"}), "parent")
+    (tmp_path / "Dockerfile").write_text("FROM parent\nENV SET=$SET-docker\nRUN echo $GIVEN $KEPT $SET >/tmp/seen")
+    done = server.cli("build", tmp_path, "-t", "child")
+    assert done.returncode == 0, done.stderr
+    assert read(server, "child", "cat /tmp/seen; echo $GIVEN $KEPT $SET") == ["sdk sdk sdk-docker", "image sdk-docker"]
 
 
 @pytest.mark.long
