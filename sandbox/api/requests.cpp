@@ -123,7 +123,7 @@ class RequestFields {
   const Json& list(const char* name, bool (Json::*is_right)() const noexcept, const std::string& expected) const {
     static const Json none = Json::array();
     const Json* items = typed(name, &Json::is_array, expected);
-    if (items != nullptr && !std::all_of(items->begin(), items->end(), std::mem_fn(is_right))) reject(name, expected);
+    if (items != nullptr && !std::ranges::all_of(*items, is_right)) reject(name, expected);
     return items != nullptr ? *items : none;
   }
 

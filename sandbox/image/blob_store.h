@@ -13,7 +13,7 @@ struct Manifest {
   std::vector<std::string> layers;
 };
 
-std::string digest_of_file(const std::filesystem::path& file);  // "sha256:" and hex digits
+std::string digest_of_file(const std::filesystem::path& path);  // "sha256:" and hex digits
 
 // Immutable files named by their SHA-256, and the manifests that were last seen under a name.
 class BlobStore {

@@ -42,7 +42,8 @@ void read_copy_archive(const std::filesystem::path& archive, std::uint64_t most_
       throw Error(Fault::invalid, in_quotes(entry.path) + " is not a file, a folder or a link");
     }
     if (++count > kMaxCopiedEntries) throw Error(Fault::invalid, "the archive has more than 1,000,000 entries");
-    if ((bytes += entry.size) > most_bytes)
+    bytes += entry.size;
+    if (bytes > most_bytes)
       throw Error(Fault::invalid, "the archive's files come to more than " + std::to_string(most_bytes >> 20) + " MiB");
     take(entry, tar);
   }

@@ -79,7 +79,10 @@ class DockerfileParser {
       return std::ranges::find(verbs, verb) != verbs.end();
     };
     if (is_one_of({"LABEL", "MAINTAINER", "EXPOSE", "VOLUME", "STOPSIGNAL"})) return;
-    if (is_one_of({"CMD", "ENTRYPOINT", "HEALTHCHECK", "ONBUILD"})) return note(verb + " is not run");
+    if (is_one_of({"CMD", "ENTRYPOINT", "HEALTHCHECK", "ONBUILD"})) {
+      note(verb + " is not run");
+      return;
+    }
     if (!is_one_of({"FROM", "ARG", "ENV", "RUN", "SHELL", "COPY", "ADD", "USER", "WORKDIR"}))
       refuse_instruction(in_quotes(verb) + " is not an instruction");
     if (stages_.empty() && !is_one_of({"FROM", "ARG"})) refuse_instruction(verb + " comes before FROM");

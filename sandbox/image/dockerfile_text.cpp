@@ -46,8 +46,7 @@ std::vector<std::string> quoted_words(std::string_view text) {
 std::optional<std::vector<std::string>> json_words(std::string_view text) {
   if (!text.starts_with('[')) return std::nullopt;
   const auto list = nlohmann::json::parse(text, nullptr, false);
-  if (list.is_discarded() || !std::all_of(list.begin(), list.end(), [](auto& item) { return item.is_string(); }))
-    return std::nullopt;
+  if (list.is_discarded() || !std::ranges::all_of(list, &nlohmann::json::is_string)) return std::nullopt;
   return list.get<std::vector<std::string>>();
 }
 

@@ -48,9 +48,12 @@ void Assembly::begin_from_image(const std::string& reference) {
   stage_.record.info.image = reference;
   stage_.disk_identity = stage_.image.digest + ' ' + std::to_string(stage_.record.info.shape.disk_mib);
   stage_.record.defaults.environment = stage_.image.environment;
-  if (!like_docker_) return set_user("user", true);
-  stage_.record.defaults.user = stage_.image.user;
-  stage_.record.defaults.folder = stage_.image.folder.empty() ? "/" : stage_.image.folder;
+  if (like_docker_) {
+    stage_.record.defaults.user = stage_.image.user;
+    stage_.record.defaults.folder = stage_.image.folder.empty() ? "/" : stage_.image.folder;
+  } else {
+    set_user("user", true);
+  }
 }
 
 void Assembly::begin_from_template(const std::string& name) {

@@ -31,8 +31,10 @@ void Uploads::add(const std::string& hash, const std::function<std::size_t(std::
   const std::filesystem::path draft = scratch.path / "upload";
   const Fd file = open_file(draft, O_WRONLY | O_CREAT);
   std::string block(std::size_t{256} << 10, '\0');
-  for (std::uint64_t total = 0; const std::size_t count = read(block);) {
-    if ((total += count) > kMaxUploadBytes) throw Error(Fault::invalid, "the archive is larger than 32 GiB");
+  std::uint64_t total = 0;
+  for (std::size_t count = read(block); count > 0; count = read(block)) {
+    total += count;
+    if (total > kMaxUploadBytes) throw Error(Fault::invalid, "the archive is larger than 32 GiB");
     write_all(file.get(), {block.data(), count});
   }
   read_copy_archive(draft, kMaxUploadBytes, [](const CopiedEntry&, TarReader&) {});
