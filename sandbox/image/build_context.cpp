@@ -82,8 +82,9 @@ std::vector<fs::path> BuildContext::find(const std::string& pattern) const {
     }
   }
   const bool was_there = !found.empty();
-  std::erase_if(found,
-                [&](const fs::path& path) { return !fs::exists(path) || (ignores(path) && contents(path).empty()); });
+  std::erase_if(found, [&](const fs::path& path) {
+    return !fs::exists(path) || (ignores(path) && (fs::is_symlink(path) || contents(path).empty()));
+  });
   if (found.empty() && pattern.find_first_of("*?[") == std::string::npos)
     throw Error(Fault::invalid, in_quotes(pattern) + " is not in the context " + folder_.string() +
                                     (was_there ? ": .dockerignore names it, or it is a broken link" : ""));

@@ -167,7 +167,8 @@ TEST(BuildContexts, HoldWhatIsNotIgnored) {
   expect_fault(Fault::invalid, "more than 0 MiB",
                [&] { read_copy_archive(archive, 0, [](const CopiedEntry&, TarReader&) {}); });
   expect_fault(Fault::invalid, ".dockerignore names it", [&] { context.find("b.log"); });
-  expect_fault(Fault::invalid, "leads out", [&] { context.find(".out/tar"); });
+  expect_fault(Fault::invalid, "leads out", [&] { context.find("src/up/.out/tar"); });
+  EXPECT_EQ(context.find("*"), (std::vector{folder / "a.py", folder / "out", folder / "src"}));  // .out does no harm
 
   replace_file(scratch.path / "own.dockerignore", "*.py");
   EXPECT_EQ(BuildContext(folder, scratch.path / "own").find("?.*"), std::vector{folder / "b.log"});
