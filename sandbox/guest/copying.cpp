@@ -36,12 +36,20 @@ void receive_contents(int socket, const std::string& path, std::uint64_t size) {
   }
 }
 
-// A folder that is there stays as it is, even behind a link. Anything else is replaced, and not written through.
+bool is_link_or_mount(const std::filesystem::path& path) {
+  struct stat own{};
+  struct stat parent{};
+  return lstat(path.c_str(), &own) < 0 || stat(path.parent_path().c_str(), &parent) < 0 || S_ISLNK(own.st_mode) ||
+         own.st_dev != parent.st_dev;
+}
+
+// A folder that is there keeps its contents, even behind a link. Anything else is replaced, and not written through.
 void place(int socket, const wire::Placement& entry, const User& owner, const User& parents_owner) {
   const char* path = entry.path.c_str();
-  if (S_ISDIR(entry.mode) && is_folder(path)) return;
+  const bool stays = S_ISDIR(entry.mode) && is_folder(path);
+  if (stays && (!entry.renews || is_link_or_mount(path))) return;
   make_folders(std::filesystem::path(entry.path).parent_path(), parents_owner);
-  if (unlink(path) < 0 && errno != ENOENT) refuse_errno("replace", path);
+  if (!stays && unlink(path) < 0 && errno != ENOENT) refuse_errno("replace", path);
   if (S_ISDIR(entry.mode)) {
     make_folders(path, owner);
   } else if (S_ISLNK(entry.mode)) {
@@ -79,6 +87,7 @@ class Packer {
   void add_file(const std::string& path, const struct stat& status, const std::string& destination) {
     if (S_ISSOCK(status.st_mode)) return;  // as in Docker
     wire::Placement entry{destination, status.st_mode, 0, status.st_mtime, "", status.st_uid, status.st_gid};
+    entry.renews = true;
     if (permissions_) entry.mode = (status.st_mode & S_IFMT) | *permissions_;
     if (S_ISLNK(status.st_mode)) {
       entry.link = std::filesystem::read_symlink(path);

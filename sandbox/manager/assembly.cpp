@@ -206,7 +206,8 @@ void Assembly::copy(const Step& step) {
                   .caller = {stage_.record.defaults.user},
                   .owner = expand(words[2]),
                   .mode = expand(words[3]),
-                  .most_bytes = stage_.record.info.shape.disk_mib * kMiB};
+                  .most_bytes = stage_.record.info.shape.disk_mib * kMiB,
+                  .renews_folders = like_docker_};
   if (!like_docker_ && !step.files.empty()) order.source = before_wildcards(order.source);
   if (order.destination.empty()) throw Error(Fault::invalid, "the destination comes to nothing");
   // This leaves a slash at the end of "a/." and "a/b/..", which name folders too.
@@ -227,7 +228,7 @@ void Assembly::copy(const Step& step) {
     const std::string text = expand(step.text);
     change_disk(describe("text", text), [&](Workbench& guest) { write_into_guest(guest, text, order); });
   } else {
-    change_disk(describe("files", step.files), [&](Workbench& guest) {
+    change_disk(describe(like_docker_ ? "files and folders" : "files", step.files), [&](Workbench& guest) {
       const auto archive = uploads_.find(step.files);
       if (!archive) throw Error(Fault::not_found, "the files with the hash " + step.files + " have not been uploaded");
       copy_into_guest(guest, *archive, order);

@@ -64,6 +64,7 @@ void copy_into_guest(Workbench& guest, const std::filesystem::path& archive, con
     if (entry.path != source) {
       if (!entry.path.starts_with(prefix)) return;
       placement.path = destination / entry.path.substr(prefix.size());
+      placement.renews = order.renews_folders;
     } else if (S_ISDIR(entry.mode)) {
       placement = {destination, S_IFDIR | 0755, 0, entry.modified_s};
     } else if (into_folder) {

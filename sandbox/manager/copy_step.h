@@ -14,6 +14,7 @@ struct CopyOrder {
   std::string owner;        // empty: each entry's own
   std::string mode;         // in octal; empty: each entry's own
   std::uint64_t most_bytes = 0;
+  bool renews_folders = false;  // those that are there, below the destination, take the copied ones' owner and mode
 };
 
 // The host reads the archive and the agent writes the files, so the image needs no tar.

@@ -168,8 +168,9 @@ struct Placement {
   std::string link;  // a symbolic link's text, or the path that a file is a hard link to
   std::uint32_t uid = 0;
   std::uint32_t gid = 0;
+  bool renews = false;  // a folder that is there takes this owner and mode
   static auto fields(auto& self) {
-    return std::tie(self.path, self.mode, self.size, self.modified_s, self.link, self.uid, self.gid);
+    return std::tie(self.path, self.mode, self.size, self.modified_s, self.link, self.uid, self.gid, self.renews);
   }
 };
 struct PackFiles {  // Outputs that together are what another guest's PlaceFiles takes; Done
