@@ -28,7 +28,6 @@ struct ParsedStage {
   std::vector<DockerfileStep> steps;  // the first is its FROM
   bool is_copied_image = false;       // only a COPY --from names it
   Variables known;
-  std::set<std::string> in_environment;
   Words shell{"/bin/sh", "-c"};
 };
 
@@ -139,7 +138,7 @@ class DockerfileParser {
     ParsedStage next;
     if (parent) {
       const ParsedStage& model = stages_[*parent];
-      next = {.known = model.known, .in_environment = model.in_environment, .shell = model.shell};
+      next = {.known = model.known, .shell = model.shell};
     }
     next.name = in_capitals(name);
     numbered_.push_back(stages_.size());
@@ -187,7 +186,7 @@ class DockerfileParser {
       globals_[name] = expand_global(value);
       return;
     }
-    if (!stage().in_environment.contains(name)) stage().known[name] = expand(value);
+    stage().known[name] = expand(value);
     add({"ARG", {name, value}});
   }
 
@@ -208,7 +207,6 @@ class DockerfileParser {
     for (std::size_t index = 0; index < step.arguments.size(); index += 2) {
       const std::string& name = step.arguments[index] = expand(step.arguments[index]);
       changed[name] = expand(step.arguments[index + 1]);
-      stage().in_environment.insert(name);
     }
     changed.merge(stage().known);
     stage().known = std::move(changed);

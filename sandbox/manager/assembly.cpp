@@ -157,7 +157,7 @@ void Assembly::put_in_cache(const std::string& name, StoredSnapshot disk) {
 Variables Assembly::variables() const {
   Variables all = stage_.record.info.build.variables;
   all.insert(stage_.record.defaults.environment.begin(), stage_.record.defaults.environment.end());
-  all.insert(stage_.arguments.begin(), stage_.arguments.end());
+  for (const auto& [name, value] : stage_.arguments) all[name] = value;
   return all;
 }
 
@@ -181,9 +181,11 @@ void Assembly::set_variables(const Step& step) {
     if (bytes > kMaxVariablesBytes) throw Error(Fault::invalid, "the variables come to more than 512 KiB");
   }
   changed = std::move(next);
-  if (!like_docker_) return;
-  for (std::size_t index = 0; index < step.arguments.size(); index += 2)
-    for_builds.erase(step.arguments[index]);  // or a parent template's would hide it
+  if (!like_docker_ || step.verb == "ARG") return;
+  for (std::size_t index = 0; index < step.arguments.size(); index += 2) {  // or these would hide it
+    for_builds.erase(step.arguments[index]);
+    stage_.arguments.erase(step.arguments[index]);
+  }
 }
 
 void Assembly::run(const Words& words) {

@@ -81,6 +81,11 @@ COPY --from=1 --chown=1 w /)";
   expect_fault(Fault::invalid, "no stage called", [&] { listing_of(text, {}, "uv"); });
 }
 
+TEST(Dockerfiles, TheLaterOfArgAndEnvHolds) {
+  EXPECT_EQ(listing_of("FROM a\nENV A=1\nARG A=2 B=3\nENV B=4\nCOPY $A$B ."),
+            "FROM|image|a;ENV|A|1;ARG|A|2;ARG|B|3;ENV|B|4;COPY<24||.||");
+}
+
 TEST(Dockerfiles, CopyHereDocuments) {
   const std::string body = R"("$A" '${A}' \$A \\ \" \n $(id))";
   EXPECT_EQ(listing_of("FROM a\nCOPY <<x <<-'y' /d\n" + body + "\nx\n\t" + body + "\n\ty"),

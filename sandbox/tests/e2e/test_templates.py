@@ -108,19 +108,22 @@ def test_a_dockerfile_is_built_as_docker_would(server, image, tmp_path):
         COPY one /renamed
         ADD pack.tgz one here/
         COPY --chown=old --chmod=750 tree .
-        RUN echo $WORD >word && mkdir -m 710 /run/service
+        ARG GIVEN=argument LATER=argument
+        ENV LATER=variable
+        RUN echo $WORD >word && echo $GIVEN $LATER >seen && mkdir -m 710 /run/service
         USER old
         CMD ["nothing"]
     """
     (tmp_path / "Dockerfile").write_text(dockerfile, encoding="utf-8-sig", newline="\r\n")
     done = server.cli("build", tmp_path, "-t", "filed", "--build-arg", "WORD=a'b", "--memory", 256)
     assert done.returncode == 0, done.stderr
-    assert "line 10: CMD is not run" in done.stderr
+    assert "line 12: CMD is not run" in done.stderr
     with server.create(done.stdout.strip()) as sandbox:
         assert output(sandbox, 'echo "$(id -un) $PWD $LITERAL $BOTH [$WORD]"') == "old /app $WORD a'b image []"
         assert output(sandbox, "cat /renamed here/two here/one word") == "1\n2\n1\na'b"
         assert output(sandbox, "stat -c %u here/one here/two; stat -c %a /run/service") == "0\n5\n710"
         assert output(sandbox, "stat -c '%u %a' . here") == "0 755\n1000 750"
+        assert output(sandbox, "cat seen; echo $GIVEN") == "argument variable\nimage"
 
     (tmp_path / "Dockerfile").write_text("FROM filed\n\nRUN cat /app/word; exit 3")
     failed = server.cli("build", tmp_path, "-t", "filed")
