@@ -49,7 +49,10 @@ BuildContext::BuildContext(const fs::path& folder, const fs::path& dockerfile) :
       std::string pattern = without_blanks(line);
       if (pattern.empty() || line.starts_with('#')) continue;
       const bool is_exception = pattern.starts_with('!');
-      rules_.push_back({names_in_pattern(is_exception ? without_blanks(pattern.substr(1)) : pattern), is_exception});
+      if (is_exception) pattern = without_blanks(pattern.substr(1));
+      if (pattern.starts_with("**") && pattern.size() > 2 && pattern[2] != '/')
+        pattern.insert(2, "/*");  // **.log is at any depth
+      rules_.push_back({names_in_pattern(pattern), is_exception});
     }
   } catch (const Error& error) {
     throw Error(Fault::invalid, "cannot use " + list.string() + ": " + error.what());

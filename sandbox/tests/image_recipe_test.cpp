@@ -178,6 +178,9 @@ TEST(BuildContexts, HoldWhatIsNotIgnored) {
   replace_file(scratch.path / "own.dockerignore", "*.py");
   EXPECT_EQ(BuildContext(folder, scratch.path / "own").find("?.*"), std::vector{folder / "b.log"});
 
+  replace_file(scratch.path / "own.dockerignore", "**.log");
+  EXPECT_TRUE(BuildContext(folder, scratch.path / "own").find("src/deep/*").empty());
+
   const auto hash = [&] { return context.pack({folder}, archive); };
   const std::string first = hash();
   replace_file(folder / "a.py", "1");
