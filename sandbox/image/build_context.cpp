@@ -86,12 +86,14 @@ std::vector<fs::path> BuildContext::find(const std::string& pattern) const {
   }
   const bool was_there = !found.empty();
   std::erase_if(found, [&](const fs::path& path) {
-    return !fs::exists(path) || (ignores(path) && (fs::is_symlink(path) || contents(path).empty()));
+    std::error_code loop;
+    if (!fs::exists(path, loop) || (fs::is_symlink(path) && ignores(path))) return true;
+    const fs::path real = real_path(path);
+    return ignores(real) && contents(real).empty();
   });
   if (found.empty() && pattern.find_first_of("*?[") == std::string::npos)
     throw Error(Fault::invalid, in_quotes(pattern) + " is not in the context " + folder_.string() +
                                     (was_there ? ": .dockerignore names it, or it is a broken link" : ""));
-  for (const fs::path& path : found) real_path(path);  // or it throws
   std::ranges::sort(found);
   return found;
 }

@@ -181,6 +181,10 @@ TEST(BuildContexts, HoldWhatIsNotIgnored) {
   replace_file(scratch.path / "own.dockerignore", "**.log");
   EXPECT_TRUE(BuildContext(folder, scratch.path / "own").find("src/deep/*").empty());
 
+  std::filesystem::create_symlink("b.log", folder / "link");
+  std::filesystem::create_symlink("loop", folder / "loop");
+  EXPECT_TRUE(context.find("l*").empty());
+
   const auto hash = [&] { return context.pack({folder}, archive); };
   const std::string first = hash();
   replace_file(folder / "a.py", "1");
