@@ -75,8 +75,9 @@ std::string InstructionReader::next() {
       throw Error(Fault::invalid, "the directive escape=` is not supported");
     if (bare.empty() || bare.starts_with('#')) continue;
     if (text.empty()) line_ = static_cast<int>(next_);
-    text += bare.ends_with('\\') ? line.substr(0, line.rfind('\\')) : line;
-    if (!bare.ends_with('\\')) break;
+    const bool goes_on = bare.ends_with('\\') && !bare.ends_with("\\\\");
+    text += goes_on ? line.substr(0, line.rfind('\\')) : line;
+    if (!goes_on) break;
   }
   return without_blanks(text);
 }

@@ -86,6 +86,10 @@ TEST(Dockerfiles, TheLaterOfArgAndEnvHolds) {
             "FROM|image|a;ENV|A|1;ARG|A|2;ARG|B|3;ENV|B|4;COPY<24||.||");
 }
 
+TEST(Dockerfiles, AnEscapedBackslashContinuesNoLine) {
+  EXPECT_EQ(listing_of("FROM a\nENV A b\\\\\nUSER c"), R"(FROM|image|a;ENV|A|b\\;USER|c)");
+}
+
 TEST(Dockerfiles, CopyHereDocuments) {
   const std::string body = R"("$A" '${A}' \$A \\ \" \n $(id))";
   EXPECT_EQ(listing_of("FROM a\nCOPY <<x <<-'y' /d\n" + body + "\nx\n\t" + body + "\n\ty"),
