@@ -261,6 +261,7 @@ std::string Builder::entry_name(const std::string& reference) {
   if (services_.catalog.find_source(reference)) return reference;
   auto [name, tag] = split_reference(reference);
   if (tag.empty()) tag = kDefaultTag;
+  if (name == "base" && tag == kDefaultTag) return name;  // which is made at its first use, whatever its other tags
   const std::string id = template_id(name);
   const auto is_alive = [](const BuildReport& build) {
     return build.state == BuildState::ready || build.state == BuildState::building;

@@ -75,9 +75,7 @@ SourceRecord Templates::build(const std::string& name, const std::string& image,
   const Turn turn(*this, name);
   const std::optional<SourceRecord> known = services_.catalog.find_source(name);
   if (known && !known->is_template()) throw Error(Fault::conflict, '"' + name + "\" is the name of a snapshot");
-  std::string id = known ? known->info.id : "";
-  for (const SourceRecord& tag : services_.catalog.sources())  // then this becomes that template's default
-    if (tag.info.build.name == name) id = tag.info.template_id();
+  const std::string id = known ? known->info.id : "";
   return boot_and_store(
       {.info = {.id = id, .name = name, .image = image, .shape = shape.value_or(services_.options.shape)}},
       fetch(image, progress), progress);
@@ -121,7 +119,11 @@ SourceRecord Templates::boot_and_store(SourceRecord source, const Image& image, 
   source.defaults = {image.environment, image.user, image.folder};
   const StoredSnapshot stored = Workbench(services_, disk).finish(source);
 
-  if (source.info.id.empty()) source.info.id = new_id('t');
+  if (source.info.id.empty()) {  // it becomes the default of the builds of that name, even of one that is under way
+    source.info.id = derived_id('t', source.info.name);
+    for (const SourceRecord& tag : services_.catalog.sources())
+      if (tag.info.build.name == source.info.name) source.info.id = tag.info.template_id();
+  }
   source.info.created_at = std::chrono::system_clock::now();
   services_.catalog.put({source}, stored);
   progress("template " + source.info.name + " is ready");

@@ -324,6 +324,17 @@ def test_a_build_from_a_snapshot_has_its_unsynced_files(server, sandbox):
 
 
 @pytest.mark.long
+def test_a_tag_of_base_does_not_hide_base(start_server):
+    server = start_server()
+    assert Template.delete("base", **server.options)
+    for tag in "first", "second":
+        built, _ = build(server, Template().from_template("base"), f"base:{tag}")
+    with server.create() as sandbox:
+        assert sandbox.get_info().template_id == built.template_id
+    assert {tag.tag for tag in Template.get_tags("base", **server.options)} == {"first", "second"}
+
+
+@pytest.mark.long
 def test_an_endless_build_ends_with_its_client_or_its_server(start_server, image, tmp_path):
     server = start_server("--local-images")
     (tmp_path / "Dockerfile").write_text(f"FROM {image}\nRUN yes")
