@@ -7,6 +7,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <filesystem>
 #include <thread>
 
 #include "guest/entries.h"
@@ -119,7 +120,7 @@ void mount_container_storage(const Fd& disk) {
 }
 
 void offer_modules() {
-  mount_at(modules_folder(), "erofs", "/dev/vda1", MS_RDONLY);
+  mount_modules();
   write_text("/proc/sys/kernel/modprobe", "/proc/1/exe");
   create_module_devices();
 }
@@ -163,6 +164,17 @@ void keep_run_folders() {
       static_cast<int>(checked(syscall(SYS_open_tree, AT_FDCWD, "/", kCloneTree | O_CLOEXEC), "look under /run")));
   remake_folders("/proc/self/fd/" + std::to_string(bare_root.get()), folders_in_run());
 }
+
+bool remove_bare_lib() {
+  if (std::filesystem::is_symlink("/lib") || read_folder("/lib").size() != 1 ||
+      read_folder("/lib/modules").size() != 1 || umount2(modules_folder().c_str(), MNT_DETACH) < 0)
+    return false;
+  for (std::filesystem::path folder = modules_folder(); folder != "/"; folder = folder.parent_path())
+    rmdir(folder.c_str());
+  return true;
+}
+
+void mount_modules() { mount_at(modules_folder(), "erofs", "/dev/vda1", MS_RDONLY); }
 
 Fd boot() {
   umask(022);

@@ -11,4 +11,9 @@ Fd boot();
 // /run is in memory. This puts its folders on the disk too, so that the next boot has them.
 void keep_run_folders();
 
+// Boot makes /lib for the kernel's modules. If that is all there is in it, this removes it, until they are mounted
+// again.
+bool remove_bare_lib();
+void mount_modules();
+
 }  // namespace tercet::sandbox::agent

@@ -10,6 +10,7 @@
 #include <map>
 
 #include "common/fd.h"
+#include "guest/boot.h"
 #include "guest/entries.h"
 #include "guest/refusal.h"
 
@@ -149,11 +150,15 @@ void serve_blocking(int socket, const wire::PlaceFiles& request) {
   const User user = accounts.find(request.caller.user);
   const User owner = accounts.find(request.owner);
   const auto resolve = [&](const std::string& path) { return normal_path(resolve_path(path, request.caller, user)); };
+  bool lacks_modules = false;
   while (std::optional<wire::Placement> entry = next_placement(socket)) {
     entry->path = resolve(entry->path);
     if (!S_ISLNK(entry->mode) && !entry->link.empty()) entry->link = resolve(entry->link);
+    if (S_ISLNK(entry->mode) && entry->path == "/lib")
+      lacks_modules |= remove_bare_lib();  // a whole system onto scratch
     place(socket, *entry, request.owner.empty() ? User{.uid = entry->uid, .gid = entry->gid} : owner, owner);
   }
+  if (lacks_modules) try_or_report(mount_modules);
   write_all(socket, wire::pack_reply(wire::Done{}));
 }
 

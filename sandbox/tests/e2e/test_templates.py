@@ -282,6 +282,17 @@ END
 
 
 @pytest.mark.long
+def test_a_system_whose_lib_is_a_link_is_copied_onto_scratch(server, tmp_path):
+    files = [*busybox_entries("sh", "stat"), folder("usr/lib"), symlink("lib", "usr/lib"), folder("tmp", mode=0o1770)]
+    system = write_layout(tmp_path / "system", [files])
+    check = "RUN test -L /lib -a -f /usr/lib/modules/*/modules.dep"
+    (tmp_path / "Dockerfile").write_text(f"FROM scratch\nCOPY --from={system} / /\n{check}")
+    done = server.cli("build", tmp_path, "-t", "flat", "--memory", 192)
+    assert done.returncode == 0, done.stderr
+    assert read(server, "flat", "stat -c %a /tmp") == ["1770"]
+
+
+@pytest.mark.long
 def test_a_copy_that_fills_the_disk_says_so(server, image, tmp_path):
     (tmp_path / "large").write_bytes(random.Random(1).randbytes(12 << 20))
     (tmp_path / "Dockerfile").write_text(f"FROM {image}\nCOPY large /a\nCOPY large /b\nCOPY large /c")
