@@ -1,5 +1,8 @@
 #include "manager/assembly.h"
 
+#include <algorithm>
+#include <array>
+
 #include "common/sha256.h"
 #include "common/text.h"
 #include "image/text.h"
@@ -10,6 +13,12 @@ namespace {
 
 constexpr std::size_t kMaxVariablesBytes = std::size_t{512} << 10;
 constexpr const char* kUsualPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+bool is_in_memory(const std::string& path) {
+  return std::ranges::any_of(std::array{"/run/", "/var/run/", "/dev/", "/etc/hosts/", "/etc/hostname/",
+                                        "/etc/machine-id/", "/etc/resolv.conf/"},
+                             [&](const char* place) { return (path + '/').starts_with(place); });
+}
 
 }  // namespace
 
@@ -214,6 +223,8 @@ void Assembly::copy(const Step& step) {
   if (order.destination.empty()) throw Error(Fault::invalid, "the destination comes to nothing");
   // This leaves a slash at the end of "a/." and "a/b/..", which name folders too.
   order.destination = (std::filesystem::path(stage_.record.defaults.folder) / order.destination).lexically_normal();
+  if (is_in_memory(order.destination))
+    onlooker_.progress("files copied to " + order.destination + " are not kept: each boot makes it afresh");
   if (parse_integer(order.owner)) order.owner += ':' + order.owner;
   if (order.owner.empty() && !like_docker_) order.owner = order.caller.user.empty() ? "root" : order.caller.user;
 

@@ -111,13 +111,15 @@ def test_a_dockerfile_is_built_as_docker_would(server, image, tmp_path):
         ARG GIVEN=argument LATER=argument
         ENV LATER=variable
         RUN echo $WORD >word && echo $GIVEN $LATER >seen && mkdir -m 710 /run/service
+        COPY one /run/
         USER old
         CMD ["nothing"]
     """
     (tmp_path / "Dockerfile").write_text(dockerfile, encoding="utf-8-sig", newline="\r\n")
     done = server.cli("build", tmp_path, "-t", "filed", "--build-arg", "WORD=a'b", "--memory", 256)
     assert done.returncode == 0, done.stderr
-    assert "line 12: CMD is not run" in done.stderr
+    assert "line 13: CMD is not run" in done.stderr
+    assert done.stderr.count("are not kept") == 1
     with server.create(done.stdout.strip()) as sandbox:
         assert output(sandbox, 'echo "$(id -un) $PWD $LITERAL $BOTH [$WORD]"') == "old /app $WORD a'b image []"
         assert output(sandbox, "cat /renamed here/two here/one word") == "1\n2\n1\na'b"
