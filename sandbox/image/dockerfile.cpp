@@ -1,6 +1,7 @@
 #include "image/dockerfile.h"
 
 #include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <set>
@@ -15,6 +16,9 @@ namespace tercet::sandbox {
 namespace {
 
 using Words = std::vector<std::string>;
+
+constexpr std::array<std::string_view, 5> kProxyArguments{"HTTP_PROXY", "HTTPS_PROXY", "FTP_PROXY", "NO_PROXY",
+                                                          "ALL_PROXY"};
 
 [[noreturn]] void refuse_instruction(const std::string& why) { throw Error(Fault::invalid, why); }
 
@@ -145,7 +149,7 @@ class DockerfileParser {
     stages_.push_back(std::move(next));
     add({.verb = "FROM", .arguments = parent ? Words() : Words{"image", image}, .stage = parent});
     for (const auto& [given, value] : given_)  // Docker declares these by itself
-      if (in_capitals(given).ends_with("_PROXY")) read_argument(given);
+      if (std::ranges::count(kProxyArguments, in_capitals(given)) > 0) read_argument(given);
   }
 
   std::optional<std::size_t> find_stage(const std::string& name) const {

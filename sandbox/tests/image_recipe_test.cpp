@@ -90,6 +90,10 @@ TEST(Dockerfiles, AnEscapedBackslashContinuesNoLine) {
   EXPECT_EQ(listing_of("FROM a\nENV A b\\\\\nUSER c"), R"(FROM|image|a;ENV|A|b\\;USER|c)");
 }
 
+TEST(Dockerfiles, OnlyTheUsualProxiesNeedNoArg) {
+  EXPECT_EQ(listing_of("FROM a", {{"no_proxy", "b"}, {"USE_PROXY", "c"}}), "FROM|image|a;ARG|no_proxy|'b'");
+}
+
 TEST(Dockerfiles, CopyHereDocuments) {
   const std::string body = R"("$A" '${A}' \$A \\ \" \n $(id))";
   EXPECT_EQ(listing_of("FROM a\nCOPY <<x <<-'y' /d\n" + body + "\nx\n\t" + body + "\n\ty"),
