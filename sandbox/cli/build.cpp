@@ -108,7 +108,8 @@ class RemoteBuild {
   }
 
   void upload(const std::filesystem::path& archive, const std::string& hash) {
-    if (client_.control("GET", template_path_ + "/files/" + hash).at("present") == true) return;
+    // The hash leaves out the files' times.
+    if (!arguments_.no_cache && client_.control("GET", template_path_ + "/files/" + hash).at("present") == true) return;
     const Fd file = open_file(archive, O_RDONLY);
     progress_("uploading " + std::to_string((file_size(file.get()) + 1023) / 1024) + " KiB");
     Transfer transfer = client_.control_transfer("PUT", "/tercet/uploads/" + hash);

@@ -295,6 +295,15 @@ def test_a_system_whose_lib_is_a_link_is_copied_onto_scratch(server, tmp_path):
 
 
 @pytest.mark.long
+def test_no_cache_uploads_again(server, image, tmp_path):
+    (tmp_path / "Dockerfile").write_text(f"FROM {image}\nCOPY Dockerfile /")
+    for modified in 1000, 2000:
+        os.utime(tmp_path / "Dockerfile", (modified, modified))
+        assert server.cli("build", tmp_path, "-t", "afresh", "--no-cache", "--memory", 192).returncode == 0
+    assert read(server, "afresh", "stat -c %Y /Dockerfile") == ["2000"]
+
+
+@pytest.mark.long
 def test_a_copy_that_fills_the_disk_says_so(server, image, tmp_path):
     (tmp_path / "large").write_bytes(random.Random(1).randbytes(12 << 20))
     (tmp_path / "Dockerfile").write_text(f"FROM {image}\nCOPY large /a\nCOPY large /b\nCOPY large /c")
