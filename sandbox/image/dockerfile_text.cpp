@@ -102,6 +102,8 @@ std::optional<HereDocument> InstructionReader::here_document(const std::string& 
     }
     document.body += line + '\n';
   }
+  if (++shifts_ > 256)  // each has read to the file's end
+    throw Error(Fault::invalid, "more than 256 << open no here-document");
   if (apart) return std::nullopt;  // a shift, as in $((1 << 4))
   throw Error(Fault::invalid, "no line ends the here-document " + in_quotes(document.name) +
                                   ": that word must stand alone, without blanks");

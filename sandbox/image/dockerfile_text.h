@@ -43,6 +43,7 @@ class InstructionReader {
   std::vector<std::string> lines_;
   std::size_t next_ = 0;
   int line_ = 0;
+  int shifts_ = 0;
 };
 
 }  // namespace tercet::sandbox

@@ -103,6 +103,8 @@ TEST(Dockerfiles, CopyHereDocuments) {
 }
 
 TEST(Dockerfiles, WhatIsWrongIsNamedWithItsLine) {
+  std::string shifts = "FROM a\nRUN b";
+  for (int count = 0; count < 257; ++count) shifts += " << c";
   for (const auto& [text, words] : std::vector<std::pair<std::string, std::string>>{
            {"# nothing", "no FROM"},
            {"RUN x", "line 1: RUN comes before FROM"},
@@ -115,6 +117,7 @@ TEST(Dockerfiles, WhatIsWrongIsNamedWithItsLine) {
            {"FROM a\nENV A='b", "not closed"},
            {"FROM a\nRUN <<E\nb", "line 2: no line ends"},
            {"FROM a\nRUN caf\xE9", "line 2: it is not UTF-8"},
+           {shifts, "line 2: more than 256"},
            {"FROM a\nRUM x", "not an instruction"},
            {"# escape=`\nFROM a", "escape"},
            {std::string("\xFF\xFE"
