@@ -101,13 +101,13 @@ __device__ unsigned heads_with_work(const Batch& batch, const int* links, bool i
 }
 
 /// A row's scales share sectors with its neighbours'. A partial write to one that is not in the cache has to fetch it,
-/// so the first blocks fetch them all in order.
+/// so the first blocks fetch them all in order, and ask that the rows do not push them out.
 __device__ void prefetch_scales(const ExpandRows& step) {
   const int blocks = min(int(gridDim.x), kPrefetchingBlocks);
   if (step.scales.count == 0 || int(blockIdx.x) >= blocks) return;
   const std::int64_t count = std::int64_t{min(*step.used_rows, step.member.geometry.rows)} * step.scales.count;
   for (std::int64_t i = blockIdx.x * blockDim.x + threadIdx.x; i * kScalesPerSector < count; i += blocks * blockDim.x) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(step.scales.results.first + i * kScalesPerSector));
+    asm volatile("prefetch.global.L2::evict_last [%0];" ::"l"(step.scales.results.first + i * kScalesPerSector));
   }
 }
 

@@ -163,13 +163,14 @@ class OneGpu:
         inputs, outputs = (
             torch.randn(rank.plan.NvS, n, dtype=_DTYPE, device=self._device) for n in matrices.shape[:0:-1]
         )
-        ours, gradients = HopperArithmetic(rank.plan, "swiglu"), torch.empty_like(matrices)
+        ours = functools.partial(HopperArithmetic, rank.plan, "swiglu")  # each has counters for only one pass
+        gradients = torch.empty_like(matrices)
         results = torch.empty_like(inputs), torch.empty_like(outputs)
         calls: dict[str, list[Callable[[], object]]] = {
             "Tercet": [
-                lambda: ours.make_outputs(inputs, results[1], Matrices(matrices, None)),
-                lambda: ours.make_inputs(results[0], outputs, Matrices(matrices, None)),
-                lambda: ours.make_matrices(inputs, outputs, Matrices(gradients, None)),
+                lambda: ours().make_outputs(inputs, results[1], Matrices(matrices, None)),
+                lambda: ours().make_inputs(results[0], outputs, Matrices(matrices, None)),
+                lambda: ours().make_matrices(inputs, outputs, Matrices(gradients, None)),
             ]
         }
         if hasattr(torch, "_grouped_mm"):

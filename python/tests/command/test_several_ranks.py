@@ -131,13 +131,13 @@ def test_more_ranks_than_windows_are_refused(capsys):
     "how",
     [
         ["--device", "cpu", "--ranks", "2"],
-        pytest.param(["--device", "cuda"], marks=pytest.mark.gpu),
+        pytest.param(["--device", "cuda", "--repeats", "6"], marks=pytest.mark.gpu),  # more products than a pass has
         pytest.param(["--device", "cuda", "--ranks", "2"], marks=pytest.mark.gpu),
     ],
 )
 def test_the_benchmark_draws_its_chart(tmp_path, how):
     small = ("--shapes", "small", "--tokens", "256", "--repeats", "1")
-    done = run(*TERCET, "bench", "ep", *how, *small, "--chart", tmp_path / "chart.png")
+    done = run(*TERCET, "bench", "ep", *small, *how, "--chart", tmp_path / "chart.png")
     assert done.returncode == 0, done.stderr
     assert len(re.findall(r"% +(balanced|within 2%|unbalanced) ", done.stdout)) == 12
     assert re.search(r"^balanced: .* memory \+0.0%", done.stdout, re.MULTILINE)
