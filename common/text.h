@@ -16,6 +16,13 @@ std::optional<Integer> parse_integer(std::string_view text) {
   return error == std::errc{} && end == text.data() + text.size() ? std::optional(value) : std::nullopt;
 }
 
+// Quoted, so that a POSIX shell reads exactly this text.
+inline std::string shell_word(std::string_view text) {
+  std::string word = "'";
+  for (const char letter : text) word += letter == '\'' ? std::string("'\\''") : std::string(1, letter);
+  return word + "'";
+}
+
 std::string base64_encode(std::string_view bytes);
 
 // In a time that says nothing of where they differ. An empty secret matches nothing.

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "common/error.h"
+#include "common/text.h"
 #include "deploy/shared_libraries.h"
 #include "memory/file_digest.h"
 
@@ -25,12 +26,6 @@ fs::path checked_archive(const fs::path& archive) {
   if (fs::exists(archive)) throw Error(Fault::conflict, archive.string() + " exists already");
   require_program("tar", "tar");
   return fs::absolute(archive);
-}
-
-std::string shell_word(const std::string& text) {
-  std::string word = "'";
-  for (const char letter : text) word += letter == '\'' ? std::string("'\\''") : std::string(1, letter);
-  return word + "'";
 }
 
 // As sha256sum writes it.

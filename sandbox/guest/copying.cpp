@@ -12,6 +12,7 @@
 #include "common/fd.h"
 #include "guest/boot.h"
 #include "guest/entries.h"
+#include "guest/files.h"
 #include "guest/refusal.h"
 
 namespace tercet::sandbox::agent {
@@ -128,7 +129,7 @@ class Packer {
     }
   }
 
-  void flush() { write_all(socket_, wire::pack_reply(wire::Output{.bytes = std::exchange(waiting_, {})})); }
+  void flush() { send_reply(socket_, wire::Output{.bytes = std::exchange(waiting_, {})}); }
 
  private:
   static constexpr std::uint64_t kBlockBytes = 65536;
@@ -159,7 +160,7 @@ void serve_blocking(int socket, const wire::PlaceFiles& request) {
     place(socket, *entry, request.owner.empty() ? User{.uid = entry->uid, .gid = entry->gid} : owner, owner);
   }
   if (lacks_modules) try_or_report(mount_modules);
-  write_all(socket, wire::pack_reply(wire::Done{}));
+  send_reply(socket, wire::Done{});
 }
 
 void serve_blocking(int socket, const wire::PackFiles& request) {
@@ -175,7 +176,7 @@ void serve_blocking(int socket, const wire::PackFiles& request) {
       packer.add_file(path, status, join_path(request.destination, name));
   }
   packer.flush();
-  write_all(socket, wire::pack_reply(wire::Done{}));
+  send_reply(socket, wire::Done{});
 }
 
 }  // namespace tercet::sandbox::agent

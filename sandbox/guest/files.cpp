@@ -36,9 +36,9 @@ struct Target {
   std::string path;
 };
 
-void send_reply(int socket, const wire::Reply& reply) { write_all(socket, wire::pack_reply(reply)); }
-
 }  // namespace
+
+void send_reply(int socket, const wire::Reply& reply) { write_all(socket, wire::pack_reply(reply)); }
 
 void serve_blocking(int socket, const wire::ReadFile& request) {
   const Target target(request.caller, request.path);

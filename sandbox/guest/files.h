@@ -6,6 +6,8 @@
 // caller's user decides where a relative path is, and owns what is made.
 namespace tercet::sandbox::agent {
 
+void send_reply(int socket, const wire::Reply& reply);
+
 void serve_blocking(int socket, const wire::ReadFile& request);
 void serve_blocking(int socket, const wire::WriteFile& request);
 void serve_blocking(int socket, const wire::StatPath& request);

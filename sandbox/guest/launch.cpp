@@ -24,12 +24,11 @@ namespace {
 
 using Environment = std::map<std::string, std::string>;
 
-constexpr const char* kDefaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-
 [[noreturn]] void refuse_command(const std::string& why) { throw wire::Refusal(wire::Problem::invalid, why); }
 
 Environment environment_for(const wire::StartProcess& start, const User& user) {
-  Environment environment{{"PATH", kDefaultPath}, {"HOME", user.home}, {"USER", user.name}, {"LOGNAME", user.name}};
+  Environment environment{
+      {"PATH", wire::kDefaultPath}, {"HOME", user.home}, {"USER", user.name}, {"LOGNAME", user.name}};
   for (const wire::Pairs* layer : {&start.base_environment, &start.command.environment}) {
     for (const auto& [name, value] : *layer) {
       if (name.empty() || name.find('=') != std::string::npos)

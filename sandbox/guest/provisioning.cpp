@@ -8,6 +8,7 @@
 #include "common/fd.h"
 #include "guest/boot.h"
 #include "guest/entries.h"
+#include "guest/files.h"
 #include "guest/refusal.h"
 
 namespace tercet::sandbox::agent {
@@ -61,12 +62,12 @@ void serve_blocking(int socket, const wire::AddUser& request) {
     make_folders("/etc/sudoers.d", {});
     append_line("/etc/sudoers.d/" + request.name, request.name + " ALL=(ALL:ALL) NOPASSWD: ALL", 0440);
   }
-  write_all(socket, wire::pack_reply(wire::Done{}));
+  send_reply(socket, wire::Done{});
 }
 
 void serve_blocking(int socket, const wire::KeepRunFolders& /*request*/) {
   keep_run_folders();
-  write_all(socket, wire::pack_reply(wire::Done{}));
+  send_reply(socket, wire::Done{});
 }
 
 }  // namespace tercet::sandbox::agent

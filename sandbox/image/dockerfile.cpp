@@ -179,11 +179,11 @@ class DockerfileParser {
     declared_.insert(name);
     std::string value;
     if (given_.contains(name))
-      value = literal_word(given_.at(name));
+      value = shell_word(given_.at(name));
     else if (equals != std::string::npos)
       value = word.substr(equals + 1);
     else if (globals_.contains(name))
-      value = literal_word(globals_.at(name));
+      value = shell_word(globals_.at(name));
     else
       return;
     if (stages_.empty()) {
@@ -231,7 +231,7 @@ class DockerfileParser {
     for (const std::string& word : std::span(words).first(words.size() - 1)) {
       if (const std::optional<HereDocument> document = reader_.here_document(word)) {
         Step step = copy_of(document->name);
-        step.text = document->is_literal ? literal_word(document->body) : interpolating_word(document->body);
+        step.text = document->is_literal ? shell_word(document->body) : interpolating_word(document->body);
         add(std::move(step));
       } else if (donor) {
         Step step = copy_of(word);
@@ -257,7 +257,7 @@ class DockerfileParser {
       const std::string& body = document->body;
       if (index == 0 && words.size() == (words[0] == "<<" || words[0] == "<<-" ? 2 : 1)) {
         if (!body.starts_with("#!")) return body;
-        script = body.substr(2, body.find('\n') - 2) + " /dev/fd/3 3<<" + literal_word(document->name);
+        script = body.substr(2, body.find('\n') - 2) + " /dev/fd/3 3<<" + shell_word(document->name);
       }
       script.append("\n").append(body).append(document->name);
     }

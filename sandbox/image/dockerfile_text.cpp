@@ -50,12 +50,6 @@ std::optional<std::vector<std::string>> json_words(std::string_view text) {
   return list.get<std::vector<std::string>>();
 }
 
-std::string literal_word(const std::string& text) {
-  std::string word;
-  for (const char letter : text) word += letter == '\'' ? "'\\''" : std::string(1, letter);
-  return '\'' + word + '\'';
-}
-
 std::string interpolating_word(std::string_view text) {
   std::string word = "\"";
   for (std::size_t index = 0; index < text.size(); ++index) {

@@ -19,8 +19,7 @@ std::vector<std::string> quoted_words(std::string_view text);
 // As in Docker, what is not a JSON list of strings is ordinary text.
 std::optional<std::vector<std::string>> json_words(std::string_view text);
 
-// Words that expand to exactly this, and to this with its variables replaced.
-std::string literal_word(const std::string& text);
+// A word that expands to this text with its variables replaced.
 std::string interpolating_word(std::string_view text);
 
 struct HereDocument {

@@ -12,7 +12,6 @@ namespace tercet::sandbox {
 namespace {
 
 constexpr std::size_t kMaxVariablesBytes = std::size_t{512} << 10;
-constexpr const char* kUsualPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 bool is_in_memory(const std::string& path) {
   return std::ranges::any_of(std::array{"/run/", "/var/run/", "/dev/", "/etc/hosts/", "/etc/hostname/",
@@ -172,7 +171,7 @@ Variables Assembly::variables() const {
 
 std::string Assembly::expand(const std::string& word) const {
   Variables known = variables();
-  known.emplace("PATH", kUsualPath);
+  known.emplace("PATH", wire::kDefaultPath);
   if (!like_docker_) known.emplace("HOME", "/root");  // E2B asks root's shell
   return expand_variables(word, known, recipe_.dialect);
 }

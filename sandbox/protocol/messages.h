@@ -18,6 +18,8 @@
 namespace tercet::sandbox::wire {
 
 inline constexpr std::size_t kMaxMessageSize = std::size_t{4} << 20;
+// For a command whose environment has no PATH.
+inline constexpr const char* kDefaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 using Pairs = std::vector<std::pair<std::string, std::string>>;
 
