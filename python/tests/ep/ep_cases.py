@@ -4,8 +4,10 @@ import dataclasses
 
 import torch
 
-from tercet.ep import Buffer
+from tercet.ep import Buffer, MoE
 from tercet.ep.buffer import create_nvl_dist_tensor, pad_dim0_for_alignment
+
+LIMITS = {torch.float32: 2e-6, torch.bfloat16: 7e-3}  # of a layer's error against float64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +44,11 @@ class Case:
             noise = -torch.empty(count, self.experts).exponential_(generator=generator).log()
             ids = (popularity + noise).topk(self.top_k).indices
         return x, ids.int(), weights
+
+    def layer(self, inner, **options):
+        torch.manual_seed(0)
+        sizes = (self.width, inner, self.experts, self.top_k, max(1, *self.tokens))
+        return MoE(*sizes, **{"router": False, "tolerance": self.tolerance} | options)
 
     def buffer(self, backend, **options):
         sizes = (max(1, *self.tokens), self.width, self.top_k, self.experts, len(self.tokens))

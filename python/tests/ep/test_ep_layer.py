@@ -5,7 +5,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from ep_cases import CASES, Case, make_pool
+from ep_cases import CASES, LIMITS, Case, make_pool
 from ep_ranks import (
     GLOO,
     GPU_NODES,
@@ -24,7 +24,6 @@ from torch.utils.checkpoint import checkpoint
 from tercet import ep
 from tercet.ep._reference import dense_experts, relative_error
 
-LIMITS = {torch.float32: 2e-6, torch.bfloat16: 7e-3}
 on_each_device_alone = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
@@ -32,15 +31,9 @@ def usual_type(device):
     return torch.bfloat16 if device == "cuda" else torch.float32
 
 
-def make_layer(case, inner, **options):
-    torch.manual_seed(0)
-    sizes = (case.width, inner, case.experts, case.top_k, max(1, *case.tokens))
-    return ep.MoE(*sizes, **{"router": False, "tolerance": case.tolerance} | options)
-
-
 def compare_with_dense(rank, backend, case, dtype, inner, activation):
     options = {"activation": activation, "dtype": dtype, **backend.options}
-    layer, whole = make_layer(case, inner, **options), make_layer(case, inner, num_ep_ranks=1, **options)
+    layer, whole = case.layer(inner, **options), case.layer(inner, num_ep_ranks=1, **options)
     inputs = [case.inputs(source, dtype) for source in range(len(case.tokens))]
     x, ids, weights = (torch.cat(parts).to(backend.device) for parts in zip(*inputs, strict=True))
     x *= 4  # into the caps of SiTU-GLU
@@ -100,7 +93,7 @@ def test_they_match_over_many_tiles(backend):
 
 def train_the_router(rank, backend):
     case = Case("routed", (24, 24))
-    layer, whole = (make_layer(case, 32, router=True, num_ep_ranks=n) for n in (None, 1))
+    layer, whole = (case.layer(32, router=True, num_ep_ranks=n) for n in (None, 1))
     x = torch.randn(2, 4, 6, case.width)
     layer(x[rank]).square().sum().backward()
     dist.all_reduce(layer.router.weight.grad)
@@ -119,9 +112,7 @@ def test_the_router_s_gradient_matches():
 
 def replay_a_step(rank, backend):
     case = Case("graph", (200, 150), experts=8, top_k=2)
-    layers = torch.nn.Sequential(
-        *(make_layer(case, 64, router=True, dtype=torch.bfloat16, device="cuda") for _ in range(2))
-    )
+    layers = torch.nn.Sequential(*(case.layer(64, router=True, dtype=torch.bfloat16, device="cuda") for _ in range(2)))
     x = case.inputs(rank)[0].cuda().requires_grad_()
 
     def step():
@@ -180,7 +171,7 @@ def test_the_buffer_s_calls_replay_in_a_cuda_graph(backend):
 
 def use_pytorch_s_features(rank, backend):
     case = Case("features", (20, 12), experts=4, top_k=2)
-    layer = make_layer(case, 32, router=True, device=backend.device)
+    layer = case.layer(32, router=True, device=backend.device)
     x = case.inputs(rank, torch.float32)[0].to(backend.device).requires_grad_()
     with torch.autocast(backend.device, torch.bfloat16):
         with torch.inference_mode():
@@ -205,7 +196,7 @@ def save_and_load(rank, backend, folder):
     from torch.distributed import checkpoint as distributed_checkpoint
 
     case = Case("stored", (4, 4, 4), experts=4)  # the last rank owns none
-    layer, whole = (make_layer(case, 8, router=True, num_ep_ranks=n) for n in (None, 1))
+    layer, whole = (case.layer(8, router=True, num_ep_ranks=n) for n in (None, 1))
     own = slice(layer.own_experts.start, layer.own_experts.stop)
     distributed_checkpoint.save(layer.state_dict(), checkpoint_id=folder)
     torch.save(layer.state_dict(), folder / f"{rank}.pt")

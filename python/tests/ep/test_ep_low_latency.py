@@ -7,7 +7,7 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
-from ep_cases import CASES, Case
+from ep_cases import CASES, LIMITS, Case
 from ep_ranks import (
     GLOO,
     GPU_NODES,
@@ -26,15 +26,12 @@ from tercet.ep._reference import dense_experts, relative_error
 from tercet.ep._routes import COUNT_SCALE, Routes
 from tercet.ep._traffic import Cargo
 
-LIMITS = {torch.float32: 2e-6, torch.bfloat16: 7e-3}
 HOT = Case("one hot expert", (128, 128, 128, 128), experts=8, top_k=2, routing="one expert", width=64)
 
 
 def make_layer(backend, case, **options):
-    torch.manual_seed(0)
     dtype = torch.bfloat16 if backend.device == "cuda" else torch.float32
-    sizes = (case.width, 24, case.experts, case.top_k, max(1, *case.tokens))
-    return ep.MoE(*sizes, router=False, dtype=dtype, **backend.options, **options)
+    return case.layer(24, **{"dtype": dtype, "tolerance": 0.0} | backend.options | options)
 
 
 def inputs_of(layer, case, rank):

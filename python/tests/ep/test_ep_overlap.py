@@ -30,9 +30,7 @@ def step(layer, case, rank):
 
 
 def make_layer(backend, case, inner, dtype, **options):
-    torch.manual_seed(0)
-    sizes = (case.width, inner, case.experts, case.top_k, max(1, *case.tokens))
-    return ep.MoE(*sizes, router=False, tolerance=case.tolerance, dtype=dtype, **backend.options, **options)
+    return case.layer(inner, dtype=dtype, **backend.options, **options)
 
 
 def cut_anywhere(rank, backend):
