@@ -56,7 +56,6 @@ function(tercet_sandbox_foreign target)
   target_link_options(${target} PRIVATE -fno-sanitize=all -s)
 endfunction()
 
-set(TERCET_SANDBOX_PARTS os protocol guest image net snapshot vm manager api cli CACHE STRING "")
-foreach(part IN LISTS TERCET_SANDBOX_PARTS)
+foreach(part os protocol guest image net remote snapshot vm manager api cli)
   add_subdirectory(${part})
 endforeach()

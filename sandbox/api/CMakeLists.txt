@@ -1,19 +1,16 @@
-if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/envd/CMakeLists.txt")
-  add_subdirectory(envd)
-endif()
+find_package(prometheus-cpp REQUIRED CONFIG)
 
-if("manager" IN_LIST TERCET_SANDBOX_PARTS OR "cli" IN_LIST TERCET_SANDBOX_PARTS)
-  find_package(prometheus-cpp REQUIRED CONFIG)
-  tercet_sandbox_part(api
-    SOURCES api.cpp control_plane.cpp credentials.cpp guest_address.cpp listing.cpp metrics.cpp proxy.cpp replies.cpp
-            reply_cache.cpp requests.cpp routes.cpp template_routes.cpp
-    LIBRARIES tercet_sandbox_envd tercet_common_http tercet_sandbox_manager prometheus-cpp::core spdlog::spdlog)
+add_subdirectory(envd)
 
-  tercet_sandbox_test(api
-    SOURCES api_control_test.cpp api_http_test.cpp api_proxy_test.cpp
-    LIBRARIES tercet_sandbox_api)
-  if(TERCET_BUILD_TESTS)
-    target_compile_definitions(tercet_sandbox_api_test
-                               PRIVATE TERCET_OPENAPI_FILE="${CMAKE_CURRENT_SOURCE_DIR}/openapi.yaml")
-  endif()
+tercet_sandbox_part(api
+  SOURCES api.cpp control_plane.cpp credentials.cpp guest_address.cpp listing.cpp metrics.cpp proxy.cpp replies.cpp
+          reply_cache.cpp requests.cpp routes.cpp template_routes.cpp
+  LIBRARIES tercet_sandbox_envd tercet_common_http tercet_sandbox_manager prometheus-cpp::core spdlog::spdlog)
+
+tercet_sandbox_test(api
+  SOURCES api_control_test.cpp api_http_test.cpp api_proxy_test.cpp
+  LIBRARIES tercet_sandbox_api)
+if(TERCET_BUILD_TESTS)
+  target_compile_definitions(tercet_sandbox_api_test
+                             PRIVATE TERCET_OPENAPI_FILE="${CMAKE_CURRENT_SOURCE_DIR}/openapi.yaml")
 endif()

@@ -1,12 +1,9 @@
 #pragma once
 
-#include <chrono>
-#include <functional>
-#include <memory>
 #include <string>
 
-#include "common/http.h"
 #include "common/json.h"
+#include "remote/http_client.h"
 
 namespace tercet::sandbox {
 
@@ -19,26 +16,14 @@ struct Endpoint {
   static Endpoint from_environment();
 };
 
-struct Transfer {
-  std::string method;
-  std::string url;
-  HttpHeaders headers{};
-  std::string body{};
-  int body_file = -1;  // is sent instead, to its end
-  // Takes a successful answer as it comes. Otherwise the answer is returned.
-  std::function<void(std::string_view)> on_bytes{};
-  std::function<bool()> abandoned{};  // asked about once a second
-  std::chrono::seconds limit{0};      // 0: none
-};
-
 // One kept-alive connection, for one thread. An answer that is not a success is thrown as an HttpError.
 class Client {
  public:
-  explicit Client(Endpoint endpoint);
+  explicit Client(Endpoint endpoint) : endpoint_(std::move(endpoint)) {}
 
   const Endpoint& endpoint() const { return endpoint_; }
   std::string perform(const Transfer& transfer);
-  std::string answer_header(const char* name) const;  // of the latest answer
+  std::string answer_header(const char* name) const { return answer_headers_.get(name); }  // of the latest answer
 
   Transfer control_transfer(const std::string& method, const std::string& path) const;
   Json control(const std::string& method, const std::string& path);
@@ -46,7 +31,8 @@ class Client {
 
  private:
   Endpoint endpoint_;
-  std::unique_ptr<void, void (*)(void*)> curl_;
+  HttpClient http_;
+  HttpHeaders answer_headers_;
 };
 
 std::string sandbox_path(const std::string& id);

@@ -10,10 +10,10 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/commands.h"
-#include "cli/environment.h"
 #include "cli/output.h"
 #include "cli/terminal.h"
 #include "common/encoding.h"
+#include "os/environment.h"
 
 namespace tercet::sandbox {
 namespace {

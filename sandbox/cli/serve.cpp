@@ -8,10 +8,10 @@
 #include "api/listing.h"
 #include "api/requests.h"
 #include "cli/commands.h"
-#include "cli/environment.h"
 #include "cli/output.h"
 #include "common/http_server.h"
 #include "common/signal_watcher.h"
+#include "os/environment.h"
 
 namespace tercet::sandbox {
 namespace {
