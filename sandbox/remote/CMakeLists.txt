@@ -1,3 +1,7 @@
-find_package(CURL 7.85 REQUIRED)
+find_package(CURL 7.87 REQUIRED) # the first to sign a payload's hash that it is given
+find_package(EXPAT REQUIRED)
 
-tercet_sandbox_part(remote SOURCES http_client.cpp LIBRARIES tercet_common_http tercet_sandbox_os CURL::libcurl)
+tercet_sandbox_part(
+  remote
+  SOURCES bucket.cpp bucket_address.cpp http_client.cpp xml.cpp
+  LIBRARIES tercet_common_http tercet_sandbox_os CURL::libcurl EXPAT::EXPAT)
