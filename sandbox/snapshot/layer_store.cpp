@@ -7,10 +7,12 @@
 #include <vector>
 
 #include "common/error.h"
+#include "remote/transfers.h"
 
 namespace tercet::sandbox {
 
-LayerStore::LayerStore(const std::filesystem::path& folder) : sealed_(folder / "layers"), scratch_(folder / "scratch") {
+LayerStore::LayerStore(const std::filesystem::path& folder, std::shared_ptr<Bucket> bucket, std::uint64_t cache_bytes)
+    : sealed_(folder / "layers"), scratch_(folder / "scratch"), bucket_(std::move(bucket)), cache_bytes_(cache_bytes) {
   make_folder(sealed_);
   make_folder(scratch_);
   for (const auto& file : std::filesystem::directory_iterator(scratch_)) std::filesystem::remove_all(file);
@@ -18,7 +20,45 @@ LayerStore::LayerStore(const std::filesystem::path& folder) : sealed_(folder / "
     if (file.is_regular_file()) entries_[file.path().filename()].file_bytes = file.file_size();
 }
 
+void LayerStore::download(const std::string& name) {
+  const Layer scratch(scratch_path(), 0);
+  if (!bucket_->get_file("layers/" + name, scratch.writer_.get())) return;
+  Layer::read_seal(scratch.fd(), name);
+  const std::scoped_lock lock(mutex_);
+  if (link(scratch.draft_.c_str(), (sealed_ / name).c_str()) < 0 && errno != EEXIST) throw_errno("store a layer");
+  entries_[name].file_bytes = file_size(scratch.fd());
+  entries_[name].used = Clock::now();
+}
+
+void LayerStore::upload(const std::set<std::string>& names) {
+  const std::vector<std::string> all(names.begin(), names.end());
+  transfer_in_parallel(all.size(), [&](std::size_t i) {
+    const std::string key = "layers/" + all[i];
+    std::unique_lock lock(mutex_);
+    const auto found = entries_.find(all[i]);
+    const bool is_new = found != entries_.end() && std::exchange(found->second.never_uploaded, false);
+    lock.unlock();
+    if (is_new || !bucket_->has(key)) bucket_->put_file(key, open(all[i])->fd());
+  });
+}
+
+void LayerStore::trim() {
+  if (cache_bytes_ == 0) return;
+  std::uint64_t bytes = totals().bytes;
+  const std::scoped_lock lock(mutex_);
+  std::multimap<Clock::time_point, std::string> idle;
+  for (const auto& [name, entry] : entries_)
+    if (bytes > cache_bytes_ && !entry.in_use()) idle.emplace(entry.used, name);
+  for (const auto& [used, name] : idle) {
+    if (bytes <= cache_bytes_) return;
+    bytes -= entries_[name].file_bytes;
+    unlink((sealed_ / name).c_str());
+    entries_.erase(name);
+  }
+}
+
 std::shared_ptr<Layer> LayerStore::open(const std::string& name) {
+  if (bucket_ && !std::filesystem::exists(sealed_ / name)) download(name);
   const std::scoped_lock lock(mutex_);
   const auto found = entries_.find(name);
   if (found != entries_.end())
@@ -35,6 +75,7 @@ std::shared_ptr<Layer> LayerStore::open(const std::string& name) {
   }
   auto layer = std::make_shared<Layer>(std::move(file), entry.seal);
   entry.object = layer;
+  entry.used = Clock::now();
   return layer;
 }
 
@@ -83,6 +124,8 @@ void LayerStore::seal(const std::shared_ptr<Layer>& layer) {
   entry.file_bytes = std::filesystem::file_size(path);
   entry.modified = std::filesystem::last_write_time(path);
   if (is_new) entry.object = layer;
+  entry.never_uploaded |= is_new;
+  entry.used = Clock::now();
   if (layer->draft_.parent_path() == scratch_) layer->remove_draft_path();
 }
 

@@ -8,6 +8,7 @@
 #include <set>
 #include <string>
 
+#include "remote/bucket.h"
 #include "snapshot/layer.h"
 
 namespace tercet::sandbox {
@@ -15,7 +16,10 @@ namespace tercet::sandbox {
 // The sealed layers in one folder, by name. Thread-safe. A layer is never collected while its object lives.
 class LayerStore {
  public:
-  explicit LayerStore(const std::filesystem::path& folder);
+  // With a bucket, the folder is a cache of its objects `layers/NAME`, which trim() keeps to `cache_bytes` (0: any
+  // size).
+  explicit LayerStore(const std::filesystem::path& folder, std::shared_ptr<Bucket> bucket = nullptr,
+                      std::uint64_t cache_bytes = 0);
 
   std::shared_ptr<Layer> open(const std::string& name);
   std::shared_ptr<Layer> draft() const;
@@ -29,7 +33,13 @@ class LayerStore {
   // Takes a file at a scratch path. Equal contents share one file.
   std::shared_ptr<Layer> import(const std::filesystem::path& file);
 
-  // Removes the layers that are neither in use nor named. Returns whether one was spared only for being in use.
+  // Returns once each is in the bucket. Fault::corrupt if one is neither there nor here.
+  void upload(const std::set<std::string>& names);
+  // Evicts what was used longest ago, until the cache is within its bound.
+  void trim();
+
+  // Without a bucket: removes the layers that are neither in use nor named. Returns whether one was spared only for
+  // being in use.
   bool collect(const std::function<std::set<std::string>()>& referenced);
 
   struct Totals {
@@ -44,14 +54,19 @@ class LayerStore {
     std::filesystem::file_time_type modified{};  // when `seal` was read: a later change makes us verify again
     std::shared_ptr<const Seal> seal{};          // shared with every object of this name
     std::weak_ptr<Layer> object{};
+    Clock::time_point used{};
+    bool never_uploaded = false;
 
     bool in_use() const { return seal.use_count() > 1; }
   };
 
   bool holds_intact(const std::string& name) const;
+  void download(const std::string& name);
 
   std::filesystem::path sealed_;
   std::filesystem::path scratch_;
+  const std::shared_ptr<Bucket> bucket_;
+  const std::uint64_t cache_bytes_;
   mutable std::mutex mutex_;
   std::map<std::string, Entry> entries_;
 };
