@@ -45,6 +45,7 @@ struct HttpRequest {
   std::vector<HttpField> query;  // decoded
   HttpHeaders headers;
   std::optional<std::uint64_t> body_length;  // unset for a chunked body
+  bool encrypted = false;
 
   std::optional<std::string> parameter(std::string_view name) const;  // the first in the query
 };

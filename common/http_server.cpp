@@ -74,10 +74,11 @@ Listener listen_on(const std::string& address) {
   return {std::move(listener), host, ntohs(bound.sin6_port)};
 }
 
-HttpServer::HttpServer(Fd listener, Handler handler, HttpLimits limits)
+HttpServer::HttpServer(Fd listener, Handler handler, HttpLimits limits, Encryption encryption)
     : listener_(std::move(listener)),
       handler_(std::move(handler)),
       limits_(limits),
+      encryption_(std::move(encryption)),
       acceptor_([this] { accept_clients(); }) {}
 
 HttpServer::~HttpServer() {
@@ -129,25 +130,37 @@ void HttpServer::admit(Fd client) {
 }
 
 void HttpServer::serve(int client) const {
-  HttpConnection connection(client, limits_);
+  Ending ending = Ending::linger;
   try {
-    while (!stopping_) {
-      std::optional<HttpRequest> request = connection.next_request();
-      if (!request) return;
-      HttpExchange exchange(connection, std::move(*request));
-      handle(exchange);
-      if (exchange.broken_off()) {
-        reset_on_close(client);
-        return;
-      }
-      if (!exchange.finish()) break;
-    }
+    ending =
+        encryption_ ? encryption_(client, limits_, [this](int clear) { return converse(clear); }) : converse(client);
   } catch (const HttpError& error) {
     turn_away(client, error);
   } catch (const std::exception&) {
-    return;  // the connection is broken, so there is nobody to tell
+    return;  // the handshake failed
   }
-  linger_for_client(client);
+  if (ending == Ending::reset) reset_on_close(client);
+  if (ending == Ending::linger) linger_for_client(client);
+}
+
+HttpServer::Ending HttpServer::converse(int socket) const {
+  HttpConnection connection(socket, limits_);
+  try {
+    while (!stopping_) {
+      std::optional<HttpRequest> request = connection.next_request();
+      if (!request) return Ending::close;
+      request->encrypted = encryption_ != nullptr;
+      HttpExchange exchange(connection, std::move(*request));
+      handle(exchange);
+      if (exchange.broken_off()) return Ending::reset;
+      if (!exchange.finish()) break;
+    }
+  } catch (const HttpError& error) {
+    turn_away(socket, error);
+  } catch (const std::exception&) {
+    return Ending::close;  // the connection is broken, so there is nobody to tell
+  }
+  return Ending::linger;
 }
 
 void HttpServer::handle(HttpExchange& exchange) const {

@@ -24,7 +24,12 @@ class HttpServer {
  public:
   using Handler = std::function<void(HttpExchange&)>;
 
-  HttpServer(Fd listener, Handler handler, HttpLimits limits = {});
+  enum class Ending : std::uint8_t { close, linger, reset };
+  using Conversation = std::function<Ending(int socket)>;
+  // Holds the conversation on a socket that carries the client's clear text. An HttpError is answered in the clear.
+  using Encryption = std::function<Ending(int client, const HttpLimits&, const Conversation&)>;
+
+  HttpServer(Fd listener, Handler handler, HttpLimits limits = {}, Encryption encryption = {});
   // Takes no more requests, tells the handlers that their clients have gone, and waits for them.
   ~HttpServer();
 
@@ -32,11 +37,13 @@ class HttpServer {
   void accept_clients();
   void admit(Fd client);
   void serve(int client) const;
+  Ending converse(int socket) const;
   void handle(HttpExchange& exchange) const;
 
   Fd listener_;
   Handler handler_;
   HttpLimits limits_;
+  Encryption encryption_;
   std::atomic<bool> stopping_ = false;
   std::mutex mutex_;
   std::condition_variable client_left_;
