@@ -38,8 +38,8 @@ class LocalHttpServer {
     start(std::move(handler), limits);
   }
 
-  void start(HttpServer::Handler handler, HttpLimits limits) {
-    server_.emplace(std::move(listener_), std::move(handler), limits);
+  void start(HttpServer::Handler handler, HttpLimits limits, HttpServer::Encryption encryption = {}) {
+    server_.emplace(std::move(listener_), std::move(handler), limits, std::move(encryption));
   }
 
   Fd send(std::string_view bytes) const {
