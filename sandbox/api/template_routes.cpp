@@ -119,7 +119,8 @@ Reply find_upload(const ControlCall& call) {
   const bool is_present = call.manager.builder().uploads().find(call.item).has_value();
   const HttpHeaders& headers = call.request.headers;
   const std::string origin =
-      (headers.get("X-Forwarded-Proto") == "https" ? "https://" : "http://") + headers.get("Host");
+      (call.request.encrypted || headers.get("X-Forwarded-Proto") == "https" ? "https://" : "http://") +
+      headers.get("Host");
   return {201, upload_reply(is_present, origin + signed_upload_target(call.item, call.options.key,
                                                                       std::chrono::system_clock::now()))};
 }

@@ -14,6 +14,8 @@ namespace tercet::sandbox {
 
 struct ServeArguments {
   std::string listen = "127.0.0.1:3000";
+  std::optional<std::string> tls_certificates;
+  std::string tls_key;
   ManagerOptions manager;
   ApiOptions api;
 };

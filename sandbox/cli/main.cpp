@@ -153,6 +153,10 @@ class Program {
             "--state", [&manager](const std::string& folder) { manager.state = folder; },
             "The folder for sandboxes, snapshots and the API key")
         ->required();
+    CLI::Option* certificates = serve.add_option_function<std::string>(
+        "--tls-cert", [this](const std::string& file) { serve_.tls_certificates = file; },
+        "Serve HTTPS with this certificate and chain, in PEM");
+    certificates->needs(serve.add_option("--tls-key", serve_.tls_key, "Its key, in PEM")->needs(certificates));
     add_machine_options(serve, manager);
     add_number_option(
         serve, "--spare-machines", 0, 1024, [&manager](int count) { manager.spare_machines = count; },

@@ -12,6 +12,7 @@
 #include "common/http_server.h"
 #include "common/signal_watcher.h"
 #include "os/environment.h"
+#include "tls/tls.h"
 
 namespace tercet::sandbox {
 namespace {
@@ -24,9 +25,11 @@ void raise_descriptor_limit() {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-std::string url_of(const Listener& listener) {
+std::string url_of(const Listener& listener, TlsServer* tls = nullptr) {
   const bool any_address = listener.host == "0.0.0.0" || listener.host == "[::]";
-  return "http://" + (any_address ? "127.0.0.1" : listener.host) + ':' + std::to_string(listener.port);
+  const std::string host = any_address ? "127.0.0.1" : listener.host;
+  return (tls != nullptr ? "https://" + tls->certified_host(host) : "http://" + host) + ':' +
+         std::to_string(listener.port);
 }
 
 void print_variables(const std::string& url, const std::string& key, bool json) {
@@ -66,6 +69,9 @@ void serve_command(ServeArguments arguments, bool json) {
   raise_descriptor_limit();
   // What can be refused at once is, before the slow start.
   Listener listener = listen_on(arguments.listen);
+  const auto tls = arguments.tls_certificates
+                       ? std::make_unique<TlsServer>(*arguments.tls_certificates, arguments.tls_key)
+                       : nullptr;
   const std::filesystem::path key_file = arguments.manager.state / "api-key";
   if (std::filesystem::exists(key_file)) load_api_key(key_file);
 
@@ -76,11 +82,12 @@ void serve_command(ServeArguments arguments, bool json) {
   arguments.api.key = load_api_key(key_file);
   if (arguments.api.domain.empty()) arguments.api.domain = "localhost:" + std::to_string(listener.port);
   Api api(manager, arguments.api);
-  auto server = std::make_unique<HttpServer>(std::move(listener.socket),
-                                             [&api](HttpExchange& exchange) { api.handle(exchange); });
+  auto server = std::make_unique<HttpServer>(
+      std::move(listener.socket), [&api](HttpExchange& exchange) { api.handle(exchange); }, HttpLimits{},
+      tls ? tls->encryption() : nullptr);
 
   describe_choices(manager);
-  print_variables(url_of(listener), arguments.api.key, json);
+  print_variables(url_of(listener, tls.get()), arguments.api.key, json);
   signals.await_stop();
   std::cerr << "stopping: running sandboxes are paused, and the next start resumes them\n";
   server.reset();

@@ -62,6 +62,16 @@ void set_request_body(CURL* curl, TransferState& state) {
   }
 }
 
+// The variables that the curl command and the E2B SDK read, and libcurl does not.
+void trust_named_authorities(CURL* curl) {
+  for (const auto& [variable, option] : {std::pair{"SSL_CERT_DIR", CURLOPT_CAPATH},
+                                         {"SSL_CERT_FILE", CURLOPT_CAINFO},
+                                         {"CURL_CA_BUNDLE", CURLOPT_CAINFO}}) {
+    if (const std::string path = environment_value(variable); !path.empty())
+      curl_easy_setopt(curl, option, path.c_str());
+  }
+}
+
 HttpHeaders headers_of_answer(CURL* curl) {
   HttpHeaders headers;
   for (curl_header* field = nullptr; (field = curl_easy_nextheader(curl, CURLH_HEADER, -1, field)) != nullptr;)
@@ -107,6 +117,7 @@ Answer HttpClient::perform(const Transfer& transfer) {
   curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, check_abandoned);
   curl_easy_setopt(curl, CURLOPT_XFERINFODATA, &state);
   curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
+  trust_named_authorities(curl);
   set_request_body(curl, state);
   if (transfer.adjust) transfer.adjust(curl);
 
@@ -117,6 +128,8 @@ Answer HttpClient::perform(const Transfer& transfer) {
 
   Answer answer{state.status(), headers_of_answer(curl), std::move(state.answer)};
   if (code != CURLE_OK) answer.failure = detail[0] != '\0' ? detail.data() : curl_easy_strerror(code);
+  if (code == CURLE_PEER_FAILED_VERIFICATION)
+    answer.failure += " (SSL_CERT_FILE names a private authority's certificate)";
   const std::scoped_lock lock(mutex_);
   if (idle_.size() < kMostIdleHandles) idle_.push_back(std::move(handle));
   return answer;
