@@ -15,6 +15,7 @@ enum class Fault : std::uint8_t {
   unavailable,  // a guest, a tool or a server did not answer; a retry may work
   corrupt,      // stored data failed its checksum, or has an unknown version
   internal,
+  busy,  // there is no room for it now; a later try may work
 };
 
 class Error : public std::runtime_error {

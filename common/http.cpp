@@ -64,6 +64,8 @@ HttpError as_http_error(const std::exception& failure, int unavailable) {
       return {507, std::string("the server's disk is full: ") + failure.what()};
     case Fault::unavailable:
       return {unavailable, failure.what()};
+    case Fault::busy:
+      return {429, failure.what()};
     default:
       return {500, failure.what()};
   }

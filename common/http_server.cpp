@@ -168,7 +168,9 @@ void HttpServer::handle(HttpExchange& exchange) const {
     handler_(exchange);
   } catch (const std::exception& failure) {
     const HttpError error = as_http_error(failure);
-    if (exchange.status() == 0) exchange.respond_json(error.status(), error_json(error));
+    HttpHeaders headers;
+    if (error.status() == 429) headers.add("Retry-After", "2");
+    if (exchange.status() == 0) exchange.respond_json(error.status(), error_json(error), std::move(headers));
   }
 }
 
