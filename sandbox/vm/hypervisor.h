@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <chrono>
 #include <filesystem>
 #include <functional>
@@ -26,6 +28,7 @@ class Machine {
 
   virtual ~Machine() = default;
   virtual const std::string& id() const = 0;
+  virtual pid_t pid() const = 0;  // of the VMM, which leads a session
   virtual NetworkSlot& network() = 0;
   // A socket to the guest's agent. What is sent before restore() is waiting when the guest starts.
   virtual Fd connect_agent() = 0;
@@ -41,6 +44,8 @@ class Machine {
   virtual Snapshot capture_disk() = 0;
   // The last capture has been committed in this form, on which the next one builds.
   virtual void rebase(const Snapshot& stored) = 0;
+  // Has the guest stand still, also after a capture, without waiting for a VMM that is stuck. Never throws.
+  virtual void hold() = 0;
   virtual void release() = 0;  // lets a held guest go on
 
   // Why the guest has ended, if it has. Call it often: it also restarts a guest that waits for room on the host's disk.

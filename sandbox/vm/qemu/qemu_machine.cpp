@@ -276,11 +276,21 @@ Snapshot QemuMachine::capture_disk() {
 }
 
 void QemuMachine::rebase(const Snapshot& stored) {
-  memory_->rebase(stored.memory);
+  if (stored.has_memory()) memory_->rebase(stored.memory);
   disk_->rebase(stored.disk);
 }
 
-void QemuMachine::release() { qmp_->execute("cont"); }
+void QemuMachine::hold() try {
+  held_ = true;
+  qmp_->send("stop", nlohmann::json::object());
+} catch (const Error& error) {
+  spdlog::debug("machine {} is past holding: {}", id_, error.what());  // ending() will tell
+}
+
+void QemuMachine::release() {
+  held_ = false;
+  qmp_->execute("cont");
+}
 
 std::optional<std::string> QemuMachine::ending() {
   try {
@@ -295,7 +305,7 @@ std::optional<std::string> QemuMachine::ending() {
         spdlog::warn("machine {} cannot use its disk; if {} is full, its guest waits for room", id_,
                      host_.machines.string());
     }
-    if (retry_disk_at_ && Clock::now() > *retry_disk_at_) {
+    if (retry_disk_at_ && !held_ && Clock::now() > *retry_disk_at_) {
       retry_disk_at_.reset();
       qmp_->send("cont", nlohmann::json::object());
     }

@@ -36,6 +36,7 @@ class QemuMachine final : public Machine {
   bool take_over(int network_slot, const Snapshot& head);
 
   const std::string& id() const override { return id_; }
+  pid_t pid() const override { return process_.pid(); }
   NetworkSlot& network() override { return *slot_; }
   Fd connect_agent() override;
   void restore(const Snapshot& snapshot) override;
@@ -43,6 +44,7 @@ class QemuMachine final : public Machine {
   Capture capture(After after) override;
   Snapshot capture_disk() override;
   void rebase(const Snapshot& stored) override;
+  void hold() override;
   void release() override;
   std::optional<std::string> ending() override;
   std::string console() override;
@@ -74,6 +76,7 @@ class QemuMachine final : public Machine {
   Process process_;
 
   std::string console_;
+  bool held_ = false;
   std::optional<Deadline> retry_disk_at_;
   Deadline next_disk_warning_;
 };
