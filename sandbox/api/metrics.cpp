@@ -60,6 +60,10 @@ std::string Metrics::render(const ManagerStatus& status) const {
   gauge("sandboxes", "Sandboxes, by state.", status.running, {{"state", "running"}});
   gauge("sandboxes", "Sandboxes, by state.", status.paused, {{"state", "paused"}});
   gauge("spare_machines", "VMM processes that were started ahead.", status.spare_machines);
+  gauge("memory_budget_bytes", "Memory that running guests may take.", status.memory_bytes);
+  gauge("memory_used_bytes", "Memory that running guests take, beside page cache.", status.used_memory_bytes);
+  gauge("memory_free_bytes", "Memory that admission could still give.", status.free_memory_bytes);
+  gauge("waiting", "Guests that wait for admission.", status.waiting);
   gauge("layers", "Stored snapshot layers.", status.layers);
   gauge("layer_bytes", "Size of the stored snapshot layers.", status.layer_bytes);
   prometheus::BuildCounter()

@@ -161,6 +161,13 @@ class Program {
     add_number_option(
         serve, "--spare-machines", 0, 1024, [&manager](int count) { manager.spare_machines = count; },
         "VMM processes to start ahead");
+    add_number_option(
+        serve, "--memory-budget", 128, 1 << 30, [&manager](int mib) { manager.memory_budget_mib = mib; },
+        "MiB that running guests may take together (what the host can spare)");
+    add_number_option(
+        serve, "--admission-wait", 0, 3600,
+        [&manager](int seconds) { manager.admission_wait = std::chrono::seconds(seconds); },
+        "Seconds that a request waits for memory before it gets 429 (12)");
     serve.add_option("--image-metadata-key", manager.image_metadata_key, "A metadata key whose value names the image");
     add_flag(serve, "--local-images", manager.local_images, "Let clients name images by paths on this host");
     serve.add_option("--domain", serve_.api.domain, "A guest's port is at PORT-ID.DOMAIN (localhost:PORT)");

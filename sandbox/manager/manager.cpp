@@ -199,15 +199,20 @@ ForkReport Manager::fork(const std::string& id, int count, std::chrono::seconds 
   model.timeout = timeout;
 
   ForkReport report{.forks = std::vector<std::variant<SandboxInfo, Error>>(count), .stall = checkpoint.stall};
+  std::atomic<int> refused = 0;
   for_each_in_parallel(count, [&](std::size_t i) {
     try {
+      // Or each would wait in vain, one after the other.
+      if (refused > 0) throw Error(Fault::busy, "the server has no memory for another fork");
       report.forks[i] = parts_->start(model, checkpoint.snapshot, false);
     } catch (const Error& error) {
+      if (error.fault() == Fault::busy) ++refused;
       report.forks[i] = error;
     } catch (const std::exception& error) {
       report.forks[i] = Error(Fault::internal, error.what());
     }
   });
+  if (count > 0 && refused == count) throw Error(std::get<Error>(report.forks.front()));
   return report;
 }
 
@@ -253,16 +258,23 @@ GuestLease Manager::guest(const std::string& id) { return parts_->find(id)->leas
 std::vector<UsageSample> Manager::usage(const std::string& id) { return parts_->find(id)->usage(); }
 std::string Manager::console(const std::string& id) const { return parts_->find(id)->console(); }
 
+bool Manager::has_room(const Shape& shape) const { return parts_->services.admission.has_room({shape}); }
+
 ManagerStatus Manager::status() const {
   const Services& services = parts_->services;
   const LayerStore::Totals stored = services.store.totals();
+  const Admission::Status room = services.admission.status();
   ManagerStatus status{.accelerator = services.hypervisor->kind().accelerator,
                        .accelerator_reason = services.hypervisor->accelerator_reason(),
                        .network = services.network->mode(),
                        .spare_machines = services.spares->ready(),
                        .layers = stored.layers,
                        .layer_bytes = stored.bytes,
-                       .crashes = services.crashes};
+                       .crashes = services.crashes,
+                       .memory_bytes = room.budget,
+                       .used_memory_bytes = room.used,
+                       .free_memory_bytes = room.free,
+                       .waiting = room.waiting};
   for (const SandboxInfo& sandbox : list()) ++(sandbox.paused ? status.paused : status.running);
   return status;
 }

@@ -20,13 +20,15 @@ class Builder;
 
 struct ManagerOptions {
   std::filesystem::path state;
-  std::filesystem::path cache;       // downloads, the guest's kernel and the base image; servers may share it
-  std::string accelerator = "auto";  // "auto", "kvm" or "tcg"
-  Shape shape;                       // of templates that are built on first use
-  int spare_machines = 16;           // VMM processes that are started ahead
-  std::string image_metadata_key;    // if a new sandbox has this metadata, its value names the image
-  bool local_images = false;         // whether a sandbox's template name may be a path on the host
-  bool ephemeral = false;            // sandboxes end with this process, however it ends; templates stay
+  std::filesystem::path cache;              // downloads, the guest's kernel and the base image; servers may share it
+  std::string accelerator = "auto";         // "auto", "kvm" or "tcg"
+  Shape shape;                              // of templates that are built on first use
+  int spare_machines = 16;                  // VMM processes that are started ahead
+  int memory_budget_mib = 0;                // for running guests; 0: what the host can spare
+  std::chrono::seconds admission_wait{12};  // four tries fit in the SDKs' minute
+  std::string image_metadata_key;           // if a new sandbox has this metadata, its value names the image
+  bool local_images = false;                // whether a sandbox's template name may be a path on the host
+  bool ephemeral = false;                   // sandboxes end with this process, however it ends; templates stay
   NetworkOptions network;
   Progress progress;  // of builds on first use
 };
@@ -64,6 +66,10 @@ struct ManagerStatus {
   std::size_t layers = 0;
   std::uint64_t layer_bytes = 0;
   std::uint64_t crashes = 0;
+  std::uint64_t memory_bytes = 0;       // the budget for running guests
+  std::uint64_t used_memory_bytes = 0;  // what they take of it
+  std::uint64_t free_memory_bytes = 0;  // what admission could still give
+  std::size_t waiting = 0;              // for admission
 };
 
 // Every sandbox of one state folder. All methods are thread-safe, block until done, and throw Error.
@@ -104,6 +110,8 @@ class Manager {
   std::vector<UsageSample> usage(const std::string& id);  // oldest first
   std::string console(const std::string& id) const;       // the end of the guest kernel's log
 
+  // Whether such a guest could start without waiting for memory. What has waited in vain throws Fault::busy.
+  bool has_room(const Shape& shape) const;
   ManagerStatus status() const;
   const ManagerOptions& options() const;
 

@@ -74,7 +74,11 @@ GuestIdentity Sandbox::identity() const {
 
 // Gives it a machine that goes on from `head`. If that fails, nothing has changed. A timeout counts from when the
 // guest answers; without one, the one that is running stays.
-void Sandbox::run(const StoredSnapshot& head, std::optional<seconds> timeout) {
+void Sandbox::run(const StoredSnapshot& head, std::optional<seconds> timeout, Patience patience) {
+  const bool returns = record_.generation > 0 && record_.phase == Phase::running;
+  auto tenancy = services_.admission.enter({head.contents.shape, patience, !head.contents.has_memory(), returns}, [&] {
+    if (link_->closed()) throw not_found();  // it is being removed
+  });
   const SparePool::Restoring restoring(*services_.spares);
   const auto streams = std::exchange(link_matches_head_, false) ? GuestLink::Streams::keep : GuestLink::Streams::reset;
   const bool outbound = record_.info.options.outbound.value_or(true);
@@ -92,6 +96,8 @@ void Sandbox::run(const StoredSnapshot& head, std::optional<seconds> timeout) {
     }
     if (!services_.options.ephemeral) machine_->outlive_server();
     link_->await_ready(Clock::now() + kAgentLimit);
+    tenancy->move_in(machine_->pid());
+    tenancy_ = std::move(tenancy);
 
     SandboxRecord next = timeout ? with_timeout(record_, *timeout) : record_;
     if (next.generation == 0 || next.phase == Phase::paused) next.info.started_at = wall_now();
@@ -108,17 +114,19 @@ void Sandbox::run(const StoredSnapshot& head, std::optional<seconds> timeout) {
 
 void Sandbox::start(const StoredSnapshot& origin) {
   const auto turn = take_turn();
-  run(origin, record_.info.timeout);
+  run(origin, record_.info.timeout, Patience::brief);
 }
 
-void Sandbox::wake(std::optional<seconds> timeout) {
-  run(services_.catalog.open(record_.head, services_.store), timeout);
+void Sandbox::wake(std::optional<seconds> timeout, Patience patience) {
+  run(services_.catalog.open(record_.head, services_.store), timeout, patience);
 }
 
 void Sandbox::drop_machine() {
   set_live(false);
   link_->detach();
   machine_.reset();
+  tenancy_.reset();
+  held_ = false;
   ending_.reset();
 }
 
@@ -126,6 +134,7 @@ void Sandbox::drop_machine() {
 void Sandbox::stop(Phase phase, bool keep_memory) {
   set_live(false);
   try {
+    if (!keep_memory && std::exchange(held_, false)) machine_->release();
     if (!keep_memory) link_->sync_disk(Clock::now() + kAgentLimit);
     Snapshot taken = keep_memory ? machine_->capture(Machine::After::hold).snapshot : machine_->capture_disk();
     const StoredSnapshot stored = store_snapshot(std::move(taken), services_.store);
@@ -135,7 +144,7 @@ void Sandbox::stop(Phase phase, bool keep_memory) {
     commit(std::move(next), Sync::now, &stored);
   } catch (...) {
     set_live(true);
-    machine_->release();
+    if (!held_) machine_->release();
     throw;
   }
   drop_machine();
@@ -224,6 +233,7 @@ std::string Sandbox::adopt() {
     ending_ = error.what();
   }
   if (!machine_) return {};
+  tenancy_ = services_.admission.adopt(record_.info.shape, machine_->pid());
   machine_->network().set_outbound(record_.info.options.outbound.value_or(true));
   link_->attach(machine_->connect_agent(), identity(), GuestLink::Streams::reset);
   checkpointed_at_ = Clock::now();
@@ -338,9 +348,9 @@ GuestLease Sandbox::lease() {
     if (!record_.info.options.auto_resume ||
         !services_.catalog.open(record_.head, services_.store).contents.has_memory())
       throw Error(Fault::conflict, "sandbox " + record_.info.id + " is paused");
-    wake(std::max(record_.info.timeout, kLeastTimeoutAfterAutoResume));
+    wake(std::max(record_.info.timeout, kLeastTimeoutAfterAutoResume), Patience::full);
   } else if (!machine_) {
-    wake(std::nullopt);
+    wake(std::nullopt, Patience::full);
   }
   return lease_if_live().value();  // NOLINT(bugprone-unchecked-optional-access): we have the turn
 }
@@ -381,7 +391,12 @@ Sandbox::Chore Sandbox::next_chore() {
   if (removed() || record_.phase == Phase::paused || now < next_attempt_) return Chore::none;
   if (has_ended()) return Chore::recover;
   if (wall_now() >= record_.info.ends_at) return Chore::expire;
-  if (!machine_) return record_.phase == Phase::running ? Chore::restore : Chore::none;
+  if (!machine_) {
+    const bool is_due = record_.phase == Phase::running;
+    return is_due && services_.admission.has_room({.shape = record_.info.shape, .returns = true}) ? Chore::restore
+                                                                                                  : Chore::none;
+  }
+  if (tenancy_->relief() != Relief::none || (held_ && !tenancy_->held())) return Chore::relieve;
 
   const SandboxOptions& options = record_.info.options;
   if (options.snapshot_every > seconds(0) && now - checkpointed_at_ >= options.snapshot_every) return Chore::checkpoint;
@@ -395,7 +410,32 @@ Sandbox::Chore Sandbox::next_chore() {
 
 bool Sandbox::needs_care() {
   const std::unique_lock turn(turn_, std::try_to_lock);
+  if (turn && tenancy_ && tenancy_->held()) hold();  // which cannot wait for a worker
   return turn && next_chore() != Chore::none;
+}
+
+void Sandbox::hold() {
+  if (!std::exchange(held_, true)) machine_->hold();
+}
+
+void Sandbox::relieve() {
+  const Relief relief = tenancy_->relief();
+  if (relief == Relief::evict) {
+    spdlog::warn("sandbox {} waits on the disk until the host has memory for it", record_.info.id);
+    stop(Phase::running, true);
+    return;
+  }
+  if (relief == Relief::shed) {
+    hold();  // or it would grow unwatched while its snapshot is stored
+    try {
+      save(nullptr);
+    } catch (const Error&) {
+      if (!tenancy_->held() && std::exchange(held_, false)) machine_->release();
+      throw;
+    }
+    tenancy_->has_shed();
+  }
+  if (!tenancy_->held() && std::exchange(held_, false)) machine_->release();
 }
 
 void Sandbox::doze() {
@@ -409,9 +449,10 @@ void Sandbox::doze() {
 
 void Sandbox::restore() {
   try {
-    wake(std::nullopt);
+    wake(std::nullopt, Patience::none);
     failed_restores_ = 0;
   } catch (const Error& error) {
+    if (error.fault() == Fault::busy) return;
     if (error.fault() == Fault::no_space || ++failed_restores_ < kMostFailedRestores) throw;
     spdlog::error("sandbox {} stays paused: {}", record_.info.id, error.what());
     become_paused(true);
@@ -432,6 +473,9 @@ void Sandbox::care() {
         break;
       case Chore::restore:
         restore();
+        break;
+      case Chore::relieve:
+        relieve();
         break;
       case Chore::doze:
         doze();

@@ -53,7 +53,7 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   void care();
 
  private:
-  enum class Chore : std::uint8_t { none, recover, expire, restore, doze, checkpoint, sample };
+  enum class Chore : std::uint8_t { none, recover, expire, restore, relieve, doze, checkpoint, sample };
 
   std::unique_lock<std::mutex> take_turn();
   void commit(SandboxRecord next, Sync sync, const StoredSnapshot* head = nullptr,
@@ -61,8 +61,8 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   void set_live(bool live);
   GuestIdentity identity() const;
 
-  void run(const StoredSnapshot& head, std::optional<std::chrono::seconds> timeout);
-  void wake(std::optional<std::chrono::seconds> timeout);
+  void run(const StoredSnapshot& head, std::optional<std::chrono::seconds> timeout, Patience patience);
+  void wake(std::optional<std::chrono::seconds> timeout, Patience patience = Patience::brief);
   void stop(Phase phase, bool keep_memory);
   void drop_machine();
   void erase(std::string epitaph = "");
@@ -76,6 +76,8 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
 
   void expire();
   void restore();
+  void hold();
+  void relieve();
   void doze();
   void sample();
   std::optional<GuestLease> lease_if_live();
@@ -84,8 +86,10 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   Services& services_;
   const std::shared_ptr<GuestLink> link_ = std::make_shared<GuestLink>();
 
-  std::mutex turn_;  // held for a whole transition; guards this group
+  std::mutex turn_;                              // held for a whole transition; guards this group
+  std::unique_ptr<Admission::Tenancy> tenancy_;  // whenever there is a machine
   std::unique_ptr<Machine> machine_;
+  bool held_ = false;               // until the host has memory for it
   bool link_matches_head_ = false;  // the guest was paused under this link, so its streams can go on
   std::optional<std::string> ending_;
   std::string last_console_;

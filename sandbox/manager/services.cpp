@@ -68,6 +68,7 @@ void check_shape(const Shape& shape) {
 Services::Services(ManagerOptions given)
     : folder_lock(lock_state_folder(given.state)),
       options(following_running_machines(completed(std::move(given)))),
+      admission(options.memory_budget_mib * kMiB, options.admission_wait),
       catalog(options.state / "catalog.sqlite", holds_layers(options.state)),
       store(options.state),
       booter(options.cache, store, options.progress),

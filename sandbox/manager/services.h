@@ -4,6 +4,7 @@
 #include <memory>
 #include <mutex>
 
+#include "manager/admission.h"
 #include "manager/booter.h"
 #include "manager/catalog.h"
 #include "manager/manager.h"
@@ -17,6 +18,7 @@ struct Services {
 
   Fd folder_lock;
   const ManagerOptions options;
+  Admission admission;
   Catalog catalog;
   LayerStore store;
   Booter booter;

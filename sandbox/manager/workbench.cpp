@@ -107,22 +107,35 @@ class Workbench::Process {
 };
 
 Workbench::Workbench(Services& services, const Snapshot& snapshot, Onlooker onlooker)
-    : services_(services), onlooker_(std::move(onlooker)) {
+    : services_(services),
+      onlooker_(std::move(onlooker)),
+      tenancy_(services.admission.enter(
+          {.shape = snapshot.shape, .patience = Patience::full, .boots = !snapshot.has_memory(), .evictable = false},
+          onlooker_.check)) {
   const GuestIdentity identity{"template", kTemplateAddress};
-  if (!snapshot.has_memory()) {
+  if (snapshot.has_memory()) {
+    machine_ = services.hypervisor->prepare(snapshot.shape);
+    link_.attach(machine_->connect_agent(), identity, GuestLink::Streams::reset);
+    machine_->restore(snapshot);
+    link_.await_ready(Clock::now() + kAnswerLimit);
+  } else {
     machine_ = services.booter.boot(*services.hypervisor, services.booter.with_modules(snapshot), link_, identity);
-    return;
   }
-  machine_ = services.hypervisor->prepare(snapshot.shape);
-  link_.attach(machine_->connect_agent(), identity, GuestLink::Streams::reset);
-  machine_->restore(snapshot);
-  link_.await_ready(Clock::now() + kAnswerLimit);
+  tenancy_->move_in(machine_->pid());
+}
+
+void Workbench::shed_memory() {
+  machine_->hold();
+  machine_->rebase(store_snapshot(machine_->capture(Machine::After::run).snapshot, services_.store).contents);
+  tenancy_->has_shed();
+  machine_->release();
 }
 
 Deadline Workbench::check() {
   if (Clock::now() < next_check_) return next_check_;
   onlooker_.check();
   if (const auto cause = machine_->ending()) throw Error(Fault::unavailable, "the guest has crashed: " + *cause);
+  if (tenancy_->relief() == Relief::shed) shed_memory();
   return next_check_ = Clock::now() + kCheckInterval;
 }
 

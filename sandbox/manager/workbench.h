@@ -38,11 +38,13 @@ class Workbench {
   class Process;
 
   Deadline check();  // returns when the next one is due
+  void shed_memory();
   void start_up(const BuildMark& build, ProcessDefaults defaults);
 
   Services& services_;
   Onlooker onlooker_;
   GuestLink link_;
+  std::unique_ptr<Admission::Tenancy> tenancy_;
   std::unique_ptr<Machine> machine_;
   Deadline next_check_;
 };
