@@ -42,7 +42,8 @@ std::string kernel_line(bool emulated, Start start) {
   std::string line = "console=ttyS0 panic=-1 reboot=t pci=off no_timer_check";
   // Whatever a guest writes or moves needlessly, a snapshot has to store; whatever wakes it costs the host.
   line +=
-      " page_alloc.shuffle=0 init_on_alloc=0 transparent_hugepage=madvise sysctl.vm.compaction_proactiveness=0 "
+      " page_alloc.shuffle=0 init_on_alloc=0 init_on_free=0 transparent_hugepage=madvise "
+      "sysctl.vm.compaction_proactiveness=0 "
       "nowatchdog";
   if (start != Start::trial_boot) line += " quiet";
   if (emulated) {
@@ -104,6 +105,8 @@ std::vector<std::string> qemu_arguments(const MachineKind& kind, const Shape& sh
                                               ",host=" + kGatewayAddress + ",dns=" + kResolverAddress
                                         : "tap,id=net,fd=" + fd(kTapFd));
   add("-device", "virtio-net-device,netdev=net,mac=52:54:00:12:34:56");
+  // Only to report free pages. It does not promise that they come back as zeros, since they may come back from a layer.
+  add("-device", "virtio-balloon-device,free-page-reporting=on,page-poison=off");
 
   if (start == Start::restore) {
     add("-incoming", "defer");

@@ -9,9 +9,11 @@ namespace tercet::sandbox {
 
 enum class Start : std::uint8_t { boot, trial_boot, restore };
 
-// The virtual board. Saved device state depends on every device here: a change needs a new revision of kBoard, and
-// the old one kept for old snapshots.
-inline constexpr const char* kBoard = "qemu-microvm/1";
+// The virtual board. Saved device state depends on every device here, so a change needs a new revision, in which the
+// snapshots of every earlier one still restore.
+inline constexpr const char* kBoard = "qemu-microvm/2";
+// It lacked the last device, the balloon. Its guests restore on kBoard, and never notice that one.
+inline constexpr const char* kFirstBoard = "qemu-microvm/1";
 
 // What the guest's CPU is, for the manifest.
 std::string cpu_description(const std::string& accelerator);

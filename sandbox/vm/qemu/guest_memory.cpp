@@ -7,8 +7,8 @@
 
 #include <algorithm>
 #include <bit>
+#include <charconv>
 #include <cstring>
-#include <sstream>
 #include <string>
 
 #include "common/error.h"
@@ -144,23 +144,61 @@ ExtentMap GuestMemory::save(const std::shared_ptr<Layer>& draft) {
   return contents;
 }
 
+std::vector<GuestMemory::Area> GuestMemory::areas() const {
+  std::vector<Area> found;
+  const std::string text = read_file("/proc/" + std::to_string(vmm_) + "/maps");
+  // START-END PERMISSIONS OFFSET DEVICE INODE PATH
+  for (std::string_view rest = text; !rest.empty();) {
+    const auto take = [&rest](char separator) {
+      const std::string_view field = rest.substr(0, rest.find(separator));
+      rest.remove_prefix(std::min(rest.size(), field.size() + 1));
+      return field;
+    };
+    const auto take_number = [&](char separator, int base) {
+      const std::string_view field = take(separator);
+      std::uint64_t number = 0;
+      std::from_chars(field.begin(), field.end(), number, base);
+      return number;
+    };
+    const std::uint64_t begin = take_number('-', 16);
+    const std::uint64_t end = take_number(' ', 16);
+    take(' ');
+    const std::uint64_t offset = take_number(' ', 16);
+    take(' ');
+    const ino_t inode = take_number('\n', 10);
+    if (begin >= memory_.start && end <= memory_.end())
+      found.push_back({{begin - memory_.start, end - begin}, inode, offset});
+  }
+  return found;
+}
+
+// Only map() puts a layer back, and what the guest writes meanwhile is found as any change is.
+void GuestMemory::forget_freed() {
+  if (Clock::now() < next_look_for_freed_) return;
+  next_look_for_freed_ = Clock::now() + kFreedInterval;
+  std::vector<Range> backed;
+  std::uint64_t from = 0;
+  for (const Area& area : areas()) {
+    if (area.inode != 0) continue;
+    if (area.start > from) backed.push_back({from, area.start - from});
+    from = std::max(from, area.end());
+  }
+  if (memory_.length > from) backed.push_back({from, memory_.length - from});
+  for (ExtentMap* map : {&clean_, &mapped_}) {
+    ExtentMap kept;
+    for (const Range& range : backed)
+      for (const Extent& extent : map->slice(range)) kept.assign(extent);
+    *map = std::move(kept);
+  }
+}
+
 void GuestMemory::adopt(const ExtentMap& head) {
   clean_ = head;
-  std::istringstream areas(read_file("/proc/" + std::to_string(vmm_) + "/maps"));
-  for (std::string line; std::getline(areas, line);) {
-    std::uint64_t begin = 0;
-    std::uint64_t end = 0;
-    std::uint64_t offset = 0;
-    ino_t inode = 0;
-    char dash = 0;
-    std::string skipped;
-    std::istringstream(line) >> std::hex >> begin >> dash >> end >> skipped >> offset >> skipped >> std::dec >> inode;
-    if (inode == 0 || begin < memory_.start || end > memory_.end()) continue;
-
-    const Range area{begin - memory_.start, end - begin};
+  for (const Area& area : areas()) {
+    if (area.inode == 0) continue;
     std::uint64_t accounted = area.start;
     for (const Extent& extent : head.slice(area)) {
-      if (inode_of(*extent.layer) != inode || extent.offset != offset + (extent.start - area.start)) continue;
+      if (inode_of(*extent.layer) != area.inode || extent.offset != area.offset + (extent.start - area.start)) continue;
       if (extent.start > accounted) unaccounted_.push_back({accounted, extent.start - accounted});
       mapped_.assign(extent);
       accounted = extent.end();

@@ -1,5 +1,6 @@
 // Runs inside QEMU. One thread maps layers privately over guest memory when the server asks, which is how a snapshot
 // is restored without being read, and how pages count as clean again after the next one.
+// What the guest frees is cut out of those mappings.
 #undef _FORTIFY_SOURCE  // which would define open64 itself
 #include "vm/qemu/preload.h"
 
@@ -8,8 +9,11 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <csignal>
 #include <cstdarg>
@@ -18,6 +22,21 @@
 namespace tercet::sandbox {
 namespace {
 
+// Layers lie between these, and all that does is the guest's memory.
+std::atomic<std::uint64_t> layers_start = UINT64_MAX;
+std::atomic<std::uint64_t> layers_end = 0;
+// Each may split a mapping in three, and Linux allows a process 65,530. Past this, a freed page reverts to its layer.
+std::atomic<std::int64_t> cuts_left = 16384;
+
+void cut_out_of_layers(std::uint64_t start, std::uint64_t end) {
+  start = std::max<std::uint64_t>(start, layers_start);
+  end = std::min<std::uint64_t>(end, layers_end);
+  if (start >= end || cuts_left-- <= 0) return;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  static_cast<void>(mmap(reinterpret_cast<void*>(start), end - start, PROT_READ | PROT_WRITE,
+                         MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE | MAP_ANONYMOUS, -1, 0));
+}
+
 int map_over_memory(const MapRequest& request, int file) {
   for (std::uint64_t i = 0; i < request.count; ++i) {
     const MapRequest::Mapping& mapping = request.mappings[i];
@@ -25,6 +44,8 @@ int map_over_memory(const MapRequest& request, int file) {
     if (mmap(address, mapping.length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, file,
              static_cast<off_t>(mapping.offset)) == MAP_FAILED)
       return errno;
+    layers_start = std::min<std::uint64_t>(layers_start, mapping.address);
+    layers_end = std::max<std::uint64_t>(layers_end, mapping.address + mapping.length);
   }
   return 0;
 }
@@ -79,6 +100,14 @@ void* serve_each_server(void* /*unused*/) {
 
 }  // namespace
 }  // namespace tercet::sandbox
+
+// QEMU discards the pages that the guest reports free. With no layer left under them, the next snapshot omits them.
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
+extern "C" int madvise(void* address, std::size_t length, int advice) noexcept {
+  const auto start = reinterpret_cast<std::uint64_t>(address);
+  if (advice == MADV_DONTNEED) tercet::sandbox::cut_out_of_layers(start, start + length);
+  return static_cast<int>(syscall(SYS_madvise, address, length, advice));
+}
 
 // The server opens /dev/kvm, since QEMU's account may not. Before version 9, QEMU has no option to take it.
 // NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name, modernize-avoid-variadic-functions)

@@ -182,7 +182,9 @@ std::string QemuMachine::last_words() const {
 Fd QemuMachine::connect_agent() { return agent_ ? std::move(agent_) : connect_to(folder_ / "agent"); }
 
 void QemuMachine::restore(const Snapshot& snapshot) {
-  if (const std::string differences = snapshot.kind.differences_from(kind_); !differences.empty())
+  MachineKind saved = snapshot.kind;
+  if (saved.hypervisor == kFirstBoard) saved.hypervisor = kBoard;
+  if (const std::string differences = saved.differences_from(kind_); !differences.empty())
     throw Error(Fault::conflict, "this server cannot restore the snapshot: " + differences);
   shape_ = snapshot.shape;
   disk_ = std::make_shared<Disk>(folder_.path(), snapshot.disk_bytes, snapshot.disk);
@@ -239,6 +241,7 @@ Snapshot QemuMachine::empty_snapshot() const { return {.kind = kind_, .shape = s
 Capture QemuMachine::capture(After after) {
   const std::shared_ptr<Layer> draft = host_.drafts.take();
   Capture result{.snapshot = empty_snapshot()};
+  memory_->forget_freed();
   const Clock::time_point start = Clock::now();
   if (after == After::hold) qmp_->execute("stop");
 
