@@ -125,6 +125,12 @@ void offer_modules() {
   create_module_devices();
 }
 
+// With the balloon's driver, the kernel tells the host which memory is free.
+void report_free_memory() {
+  if (!load_module_on_demand("virtio_balloon") && !is_folder("/sys/bus/virtio/drivers/virtio_balloon"))
+    report_on_console("this kernel lacks virtio_balloon, so the host keeps the memory that is freed here");
+}
+
 void keep_path_in_login_shells() {
   const char* script = "/etc/profile.d/00-tercet-path.sh";
   if (!is_folder("/etc/profile.d") || access(script, F_OK) == 0) return;
@@ -186,6 +192,7 @@ Fd boot() {
   try_or_report([] { make_folders("/etc", {}); });
   if (mkdir("/tmp", 0777) == 0) chmod("/tmp", 01777);
   try_or_report(offer_modules);
+  try_or_report(report_free_memory);
   try_or_report([&] { mount_container_storage(disk); });
   try_or_report(keep_path_in_login_shells);
   try_or_report(tune_kernel);

@@ -62,6 +62,10 @@ SourceRecord Templates::resolve(const std::string& name) {
   known = services_.catalog.find_source(name);
   if (known && is_usable(known)) return *known;
   if (known && !known->info.build.id.empty()) return boot_again(*known);
+  // Only its machine is out of date. Its image may since have changed, or be out of reach.
+  if (known &&
+      (!known->automatic || (known->info.shape == services_.options.shape && !is_local_image(known->info.image))))
+    return boot_again(*known);
   SourceRecord source = known.value_or(SourceRecord{.info = {.name = name, .image = name}, .automatic = true});
   const Image image = fetch(source.info.image, services_.options.progress);
   if (known && is_current(source) && source.image_digest == image.digest) return source;
