@@ -56,6 +56,6 @@ function(tercet_sandbox_foreign target)
   target_link_options(${target} PRIVATE -fno-sanitize=all -s)
 endfunction()
 
-foreach(part os protocol guest image net remote tls snapshot vm manager api cli)
+foreach(part os protocol guest image net remote tls snapshot vm manager cluster api cli)
   add_subdirectory(${part})
 endforeach()

@@ -14,6 +14,8 @@
 namespace tercet::sandbox {
 namespace {
 
+constexpr const char* kForwarded = "forwarded";  // the operation of a request that this member does not answer itself
+
 std::string masked_host(std::string mask, std::uint16_t port) {
   constexpr std::string_view kPlaceholder = "${PORT}";
   for (auto at = mask.find(kPlaceholder); at != std::string::npos; at = mask.find(kPlaceholder))
@@ -44,11 +46,10 @@ void Api::handle(HttpExchange& exchange) {
   std::optional<GuestAddress> address;
   try {
     address = guest_address(exchange.request());
-    if (address) operation = address->port == kEnvdPort ? "envd" : "proxy";
-    const int status = address ? serve_guest(exchange, *address) : serve_control(exchange, operation);
+    const int status = address ? route_to_guest(exchange, *address, operation) : serve_control(exchange, operation);
     metrics_.count_request(operation, status);
   } catch (const std::exception& failure) {
-    const HttpError error = as_http_error(failure, address ? 502 : 503);
+    const HttpError error = as_http_error(failure, address && operation != kForwarded ? 502 : 503);
     metrics_.count_request(operation, exchange.status() != 0 ? exchange.status() : error.status());
     if (error.status() == 500) spdlog::error("{} failed: {}", operation, error.what());
     throw HttpError(error);
@@ -56,7 +57,6 @@ void Api::handle(HttpExchange& exchange) {
 }
 
 int Api::serve_control(HttpExchange& exchange, std::string& operation) {
-  const Clock::time_point start = Clock::now();
   const HttpRequest& request = exchange.request();
   if (request.path != "/health" && !carries_api_key(request.headers, options_.key) &&
       !is_signed_upload(request, options_.key, std::chrono::system_clock::now()))
@@ -64,14 +64,37 @@ int Api::serve_control(HttpExchange& exchange, std::string& operation) {
   const RouteMatch match = match_route(request);
   operation = match.route->operation;
 
-  const ControlCall call{
+  ControlCall call{
       manager_, options_, metrics_,   exchange,
-      request,  match.id, match.item, operation == "upload" ? "" : exchange.read_whole_body(kMaxRequestBytes)};
-  const auto attempt = [&] { return match.route->serve(call); };
+      request,  match.id, match.item, operation == "upload" ? "" : exchange.read_whole_body(kMaxRequestBytes),
+      fleet_};
+  if (fleet_ == nullptr) return answer_control(call, *match.route);
+
+  Forwarding forwarding(*fleet_, exchange, call.domain(), &call.body);
+  call.forwarding = &forwarding;
+  const std::string asked = std::exchange(operation, kForwarded);
+  const auto here = [&] {
+    operation = asked;
+    return answer_control(call, *match.route);
+  };
+  const std::string_view pattern = match.route->pattern;
+  if (pattern.find("/sandboxes/{id}") != std::string_view::npos)
+    return forwarding.to_owner(call.id, asked == "resume" || asked == "connect", here);
+  if (pattern.find("{build}") != std::string_view::npos || pattern.find("{member}") != std::string_view::npos)
+    return forwarding.to_member(call.item.substr(call.item.rfind('-') + 1), here);  // a build's id ends with it
   const std::string key = request.headers.get("Idempotency-Key");
+  return asked == "create" && !key.empty() ? forwarding.to_keeper_of(key, here) : here();
+}
+
+int Api::answer_control(const ControlCall& call, const Route& route) {
+  const Clock::time_point start = Clock::now();
+  HttpExchange& exchange = call.exchange;
+  const std::string operation = route.operation;
+  const auto attempt = [&] { return route.serve(call); };
+  const std::string key = call.request.headers.get("Idempotency-Key");
   const bool makes_something = operation == "create" || operation == "fork" || operation == "snapshot";
   const Reply reply =
-      makes_something && !key.empty() ? replies_.once(key, request.path + ' ' + call.body, attempt) : attempt();
+      makes_something && !key.empty() ? replies_.once(key, call.request.path + ' ' + call.body, attempt) : attempt();
   if (reply.status < 300) metrics_.time_operation(operation, Clock::now() - start);
 
   if (exchange.status() != 0) return reply.status;
@@ -80,6 +103,23 @@ int Api::serve_control(HttpExchange& exchange, std::string& operation) {
   else
     exchange.respond_json(reply.status, reply.json, reply.headers);
   return reply.status;
+}
+
+int Api::route_to_guest(HttpExchange& exchange, GuestAddress address, std::string& operation) {
+  const char* kind = address.port == kEnvdPort ? "envd" : "proxy";
+  operation = kind;
+  if (address.sandbox_id.empty()) address.sandbox_id = find_signer(exchange.request());
+  if (fleet_ == nullptr) return serve_guest(exchange, address);
+  operation = kForwarded;
+  try {
+    return Forwarding(*fleet_, exchange, options_.domain).to_owner(address.sandbox_id, true, [&] {
+      operation = kind;
+      return serve_guest(exchange, address);
+    });
+  } catch (const Error& error) {
+    if (error.fault() == Fault::not_found && operation == kForwarded) throw HttpError(502, error.what());
+    throw;
+  }
 }
 
 int Api::serve_guest(HttpExchange& exchange, const GuestAddress& address) {
@@ -96,9 +136,10 @@ int Api::serve_guest(HttpExchange& exchange, const GuestAddress& address) {
 }
 
 // With E2B_SANDBOX_URL set, the SDK's file URLs name no sandbox.
-SandboxInfo Api::find_signer(const HttpRequest& request) const {
-  for (SandboxInfo& sandbox : manager_.list()) {
-    if (is_signed_by(request, sandbox.access_token)) return std::move(sandbox);
+std::string Api::find_signer(const HttpRequest& request) const {
+  for (const auto list : {&Manager::list_own, &Manager::list}) {
+    for (const SandboxInfo& sandbox : (manager_.*list)())
+      if (is_signed_by(request, sandbox.access_token)) return sandbox.id;
   }
   throw HttpError(401, "invalid signature, or its sandbox is gone");
 }
@@ -106,7 +147,7 @@ SandboxInfo Api::find_signer(const HttpRequest& request) const {
 // Tokens are checked first, so that a stranger cannot wake a paused sandbox.
 GuestLease Api::admit_to_guest(const HttpRequest& request, const GuestAddress& address) {
   try {
-    const SandboxInfo sandbox = address.sandbox_id.empty() ? find_signer(request) : manager_.get(address.sandbox_id);
+    const SandboxInfo sandbox = manager_.get(address.sandbox_id);
     if (address.port == kEnvdPort) {
       check_envd_access(request, sandbox, std::chrono::system_clock::now());
     } else if (!sandbox.options.public_traffic &&

@@ -1,10 +1,12 @@
 #include <array>
 
 #include "api/listing.h"
+#include "api/member_routes.h"
 #include "api/replies.h"
 #include "api/requests.h"
 #include "api/routes.h"
 #include "api/template_routes.h"
+#include "api/usage_routes.h"
 #include "common/encoding.h"
 
 namespace tercet::sandbox {
@@ -25,12 +27,11 @@ SandboxInfo require_running(const ControlCall& call) {
 std::string resolve_template_name(const Manager& manager, const std::string& name) {
   std::string bare = without_default_tag(name);
   if (bare == name || bare == "base") return bare;
-  const std::optional<SnapshotInfo> snapshot = find_snapshot(manager.snapshots(), name);
+  const std::optional<SnapshotInfo> snapshot = find_snapshot(manager, name);
   return snapshot && snapshot->name != name ? bare : name;
 }
 
-Reply create_sandbox(const ControlCall& call) {
-  CreateRequest request = parse_create_request(call.body, call.options);
+Reply create_here(const ControlCall& call, CreateRequest request) {
   request.options.template_name = resolve_template_name(call.manager, request.options.template_name);
   const SandboxInfo sandbox = call.manager.create(request.options, request.timeout);
   try {
@@ -39,7 +40,12 @@ Reply create_sandbox(const ControlCall& call) {
     call.manager.remove(sandbox.id);
     throw;
   }
-  return {201, sandbox_reply(sandbox, call.options.domain)};
+  return {201, sandbox_reply(sandbox, call.domain())};
+}
+
+Reply create_sandbox(const ControlCall& call) {
+  const CreateRequest request = parse_create_request(call.body, call.options);
+  return call.place(call.manager.origin_name(request.options), [&] { return create_here(call, request); });
 }
 
 Reply list_running_sandboxes(const ControlCall& call) {
@@ -55,7 +61,7 @@ Reply list_sandboxes(const ControlCall& call) {
 
 Reply get_sandbox(const ControlCall& call) {
   const bool outbound = call.manager.options().network.outbound;
-  return {200, sandbox_detail_reply(call.manager.get(call.id), call.options.domain, outbound)};
+  return {200, sandbox_detail_reply(call.manager.get(call.id), call.domain(), outbound)};
 }
 
 Reply kill_sandbox(const ControlCall& call) {
@@ -97,7 +103,7 @@ Reply connect_sandbox(const ControlCall& call) {
     call.manager.pause(call.id, false);
     call.manager.resume(call.id, request.timeout);
   }
-  return {resumed ? 201 : 200, sandbox_reply(before, call.options.domain)};
+  return {resumed ? 201 : 200, sandbox_reply(before, call.domain())};
 }
 
 Reply resume_sandbox(const ControlCall& call) {
@@ -108,13 +114,15 @@ Reply resume_sandbox(const ControlCall& call) {
 Reply fork_sandbox(const ControlCall& call) {
   const ForkRequest request = parse_fork_request(call.body);
   const ForkReport report = call.manager.fork(call.id, request.count, request.timeout);
-  return {201, fork_reply(report, call.options.domain), report_stall(call, "fork", report.stall)};
+  return {201, fork_reply(report, call.domain()), report_stall(call, "fork", report.stall)};
 }
 
 Reply snapshot_sandbox(const ControlCall& call) {
   const SnapshotReport report = call.manager.snapshot(call.id, parse_snapshot_request(call.body));
   HttpHeaders headers = report_stall(call, "snapshot", report.stall);
   headers.add("Tercet-Written-Bytes", std::to_string(report.written_bytes));
+  if (const SnapshotInfo& made = report.snapshot; call.fleet != nullptr)
+    call.fleet->note_warm(made.name.empty() ? made.id : made.name);
   return {201, snapshot_reply(report.snapshot), headers};
 }
 
@@ -127,31 +135,6 @@ Reply set_paused_retention(const ControlCall& call) {
   parse_retention_request(call.body);
   call.manager.get(call.id);
   return {};
-}
-
-UsageHistory usage_history(Manager& manager, const std::string& id) {
-  return {manager.get(id).shape.cpus, manager.usage(id)};
-}
-
-Reply get_sandbox_usage(const ControlCall& call) {
-  const std::int64_t start = integer_parameter(call.request, "start").value_or(0);
-  const std::int64_t end = integer_parameter(call.request, "end").value_or(INT64_MAX);
-  return {200, usage_reply(usage_history(call.manager, call.id), start, end)};
-}
-
-Reply get_latest_usage(const ControlCall& call) {
-  std::map<std::string, UsageHistory> histories;
-  for (const auto& [name, value] : call.request.query) {
-    if (name != "sandbox_ids") continue;
-    for (const std::string_view id : split_text(value, ',')) {
-      try {
-        histories.emplace(id, usage_history(call.manager, std::string(id)));
-      } catch (const Error& error) {
-        if (error.fault() != Fault::not_found) throw;
-      }
-    }
-  }
-  return {200, latest_usage_reply(histories)};
 }
 
 Reply get_sandbox_logs(const ControlCall& call) {
@@ -169,7 +152,7 @@ Reply report_health(const ControlCall& /*call*/) { return {200, R"({"status":"ok
 
 Reply report_metrics(const ControlCall& call) {
   call.exchange.respond(200, {{"Content-Type", "text/plain; version=0.0.4; charset=utf-8"}},
-                        call.metrics.render(call.manager.status()));
+                        call.metrics.render(call.manager.status(), call.fleet));
   return {200};
 }
 
@@ -215,6 +198,9 @@ constexpr std::array kControlRoutes{
     Route{"GET", "/templates/{id}/builds", "get_build", list_builds},
     Route{"DELETE", "/templates/{id}", "delete_template", delete_template},
     Route{"POST", "/tercet/templates", "build_template", build_template_from_image},
+    Route{"GET", "/tercet/members", "list_members", list_members},
+    Route{"POST", "/tercet/members/{member}/drain", "drain", drain_member},
+    Route{"DELETE", "/tercet/members/{member}/drain", "drain", drain_member},
 };
 
 }  // namespace

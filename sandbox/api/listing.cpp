@@ -122,13 +122,10 @@ std::string without_default_tag(std::string name) {
   return name;
 }
 
-std::optional<SnapshotInfo> find_snapshot(const std::vector<SnapshotInfo>& snapshots, const std::string& id_or_name) {
-  for (const std::string& wanted : {id_or_name, without_default_tag(id_or_name)}) {
-    for (const SnapshotInfo& snapshot : snapshots) {
-      if (!wanted.empty() && (snapshot.id == wanted || snapshot.name == wanted)) return snapshot;
-    }
-  }
-  return std::nullopt;
+std::optional<SnapshotInfo> find_snapshot(const Manager& manager, const std::string& id_or_name) {
+  std::optional<SnapshotInfo> exact = manager.find_snapshot(id_or_name);
+  const std::string bare = without_default_tag(id_or_name);
+  return exact || bare == id_or_name ? exact : manager.find_snapshot(bare);
 }
 
 std::vector<LogLine> select_log_lines(const std::string& console, WallTime start, const HttpRequest& request) {

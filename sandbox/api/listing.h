@@ -6,6 +6,7 @@
 
 #include "common/http.h"
 #include "manager/builder.h"
+#include "manager/manager.h"
 
 // Which sandboxes, snapshots and log lines a query asks for, and in what order.
 namespace tercet::sandbox {
@@ -32,7 +33,7 @@ Page<BuildReport> page_of(std::vector<BuildReport> builds, const HttpRequest& re
 
 // E2B calls NAME and NAME:default the same thing.
 std::string without_default_tag(std::string name);
-std::optional<SnapshotInfo> find_snapshot(const std::vector<SnapshotInfo>& snapshots, const std::string& id_or_name);
+std::optional<SnapshotInfo> find_snapshot(const Manager& manager, const std::string& id_or_name);
 
 struct LogLine {
   WallTime at;

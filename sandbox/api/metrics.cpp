@@ -49,7 +49,7 @@ void Metrics::time_stall(const std::string& operation, std::chrono::duration<dou
   observe_seconds(families_->stalls, operation, time.count());
 }
 
-std::string Metrics::render(const ManagerStatus& status) const {
+std::string Metrics::render(const ManagerStatus& status, const Fleet* fleet) const {
   prometheus::Registry now;
   const auto gauge = [&now](const std::string& name, const char* help, std::uint64_t value,
                             const prometheus::Labels& labels = {}) {
@@ -66,12 +66,22 @@ std::string Metrics::render(const ManagerStatus& status) const {
   gauge("waiting", "Guests that wait for admission.", status.waiting);
   gauge("layers", "Stored snapshot layers.", status.layers);
   gauge("layer_bytes", "Size of the stored snapshot layers.", status.layer_bytes);
-  prometheus::BuildCounter()
-      .Name("tercet_sandbox_crashes_total")
-      .Help("Guests or VMMs that ended unasked.")
-      .Register(now)
-      .Add({})
-      .Increment(static_cast<double>(status.crashes));
+  const auto counter = [&now](const std::string& name, const char* help, std::uint64_t value,
+                              const prometheus::Labels& labels = {}) {
+    auto& family = prometheus::BuildCounter().Name("tercet_sandbox_" + name + "_total").Help(help).Register(now);
+    family.Add(labels).Increment(static_cast<double>(value));
+  };
+  counter("crashes", "Guests or VMMs that ended unasked.", status.crashes);
+  if (fleet != nullptr) {
+    const auto traffic = [&](const std::string& peer, const auto& totals) {
+      counter(peer + "_requests", "Requests sent.", totals.requests);
+      counter(peer + "_bytes", "Bytes of bodies.", totals.bytes_sent, {{"direction", "sent"}});
+      counter(peer + "_bytes", "Bytes of bodies.", totals.bytes_received, {{"direction", "received"}});
+    };
+    traffic("etcd", fleet->etcd_totals());
+    traffic("s3", fleet->bucket_totals());
+    counter("etcd_writes", "Transactions that change keys.", fleet->etcd_totals().writes);
+  }
 
   const prometheus::TextSerializer serializer;
   return serializer.Serialize(now.Collect()) + serializer.Serialize(families_->registry.Collect());

@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "cluster/fleet.h"
 #include "manager/manager.h"
 
 namespace tercet::sandbox {
@@ -17,7 +18,7 @@ class Metrics {
   void count_request(const std::string& operation, int status);
   void time_operation(const std::string& operation, std::chrono::duration<double> time);
   void time_stall(const std::string& operation, std::chrono::duration<double> time);
-  std::string render(const ManagerStatus& status) const;
+  std::string render(const ManagerStatus& status, const Fleet* fleet) const;
 
  private:
   struct Families;

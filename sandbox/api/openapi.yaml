@@ -479,6 +479,33 @@ paths:
                   - *failed
         default: *error
 
+  /tercet/members:
+    get:
+      summary: List the members of the fleet. A single server lists itself
+      responses:
+        "200":
+          description: Those that are gone too, until their sandboxes have been taken
+          content:
+            application/json:
+              schema:
+                type: array
+                items:
+                  type: object
+                  required: [memberID, name, url, state, running, paused, memoryMB, freeMemoryMB, cpuCount, self]
+                  properties:
+                    name: {type: string, description: Its host's}
+                    state: {enum: [starting, up, draining, stopping, gone]}
+                    self: {type: boolean, description: Whether it is the one that answers}
+        default: *error
+  /tercet/members/{member}/drain:
+    parameters: [{name: member, in: path, required: true, schema: {type: string}}]
+    post:
+      summary: Have a member take no more sandboxes, and move its own to the others
+      responses: &drain {"204": {description: It has been told}, "409": *error, default: *error}
+    delete:
+      summary: Let it take sandboxes again
+      responses: *drain
+
 components:
   securitySchemes:
     key: {type: apiKey, in: header, name: X-API-Key}
@@ -541,7 +568,7 @@ components:
       properties:
         sandboxID: {type: string, pattern: "^[a-z0-9]{16,}$"}
         alias: {type: string, description: The name that it was started by}
-        clientID: {type: string}
+        clientID: {type: string, description: "In a fleet, the id of its member"}
     Access:
       $ref: "#/components/schemas/Identity"
       required: [domain, envdAccessToken, trafficAccessToken]

@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "api/credentials.h"
+#include "api/forwarding.h"
 #include "common/encoding.h"
 #include "common/error.h"
 #include "common/http_wire.h"
@@ -40,29 +41,11 @@ bool asks_for_upgrade(const HttpRequest& request) {
 // A guest's own X-API-Key or Authorization passes; E2B's and this server's credentials do not.
 bool is_for_the_server(const HttpField& field, const ProxyRules& rules) {
   const std::string name = lower_case(field.first);
+  if (name.starts_with(kFleetHeaders)) return true;
+  if (rules.for_member) return false;
   if (name.starts_with("e2b-") || (name == "x-api-key" && field.second.starts_with("e2b_"))) return true;
   const std::string_view last_word = std::string_view(field.second).substr(field.second.rfind(' ') + 1);
   return std::ranges::any_of(rules.secrets, [&](const std::string& secret) { return same_secret(last_word, secret); });
-}
-
-std::string head_for_guest(const HttpRequest& request, const ProxyRules& rules) {
-  HttpHeaders headers;
-  for (const HttpField& field : end_to_end_headers(request.headers)) {
-    if (!is_for_the_server(field, rules)) headers.add(field.first, field.second);
-  }
-  if (!rules.host.empty()) {
-    headers.set("X-Forwarded-Host", request.headers.get("Host"));
-    headers.set("Host", rules.host);
-  } else if (!headers.find("Host")) {
-    headers.add("Host", "localhost");
-  }
-  if (!request.body_length)
-    headers.add("Transfer-Encoding", "chunked");
-  else if (*request.body_length > 0 || request.headers.find("Content-Length"))
-    headers.add("Content-Length", std::to_string(*request.body_length));
-  if (asks_for_upgrade(request)) headers.add("Upgrade", request.headers.get("Upgrade"));
-  headers.add("Connection", asks_for_upgrade(request) ? "Upgrade" : "close");
-  return format_request_head(request.method, request.target, headers);
 }
 
 // Moves the client's bytes to the guest on a thread of its own, until they end or this is destroyed.
@@ -130,14 +113,7 @@ UpstreamPump::Source raw_socket_source(HttpExchange::RawSocket client, GuestStre
   };
 }
 
-std::size_t read_while_client_waits(const HttpExchange& exchange, GuestStream& guest, std::span<char> into) {
-  for (;;) {
-    if (const auto count = guest.read(into, Clock::now() + kRelayPoll)) return *count;
-    if (exchange.client_gone()) throw Error(Fault::unavailable, "the client has gone");
-  }
-}
-
-HttpHead read_final_answer(HttpReader& reader, const HttpRequest& request) {
+HttpHead read_final_answer(HttpReader& reader, const HttpRequest& request, const ProxyRules& rules) {
   try {
     for (int interim = 0; interim <= kMaxInterimAnswers; ++interim) {
       HttpHead head = reader.read_response(request.method == "HEAD");
@@ -147,6 +123,7 @@ HttpHead read_final_answer(HttpReader& reader, const HttpRequest& request) {
     }
     throw HttpError(502, "too many interim answers");
   } catch (const HttpError& error) {
+    if (rules.for_member) throw;
     throw HttpError(502, std::string("the server in the sandbox gave no valid answer: ") + error.what());
   }
 }
@@ -170,14 +147,43 @@ void relay_upgraded(HttpExchange& exchange, GuestStream& guest, const HttpHead& 
 
 }  // namespace
 
+std::string proxied_request(const HttpRequest& request, const ProxyRules& rules) {
+  HttpHeaders headers = rules.for_member.value_or(HttpHeaders());
+  for (const HttpField& field : end_to_end_headers(request.headers)) {
+    if (!is_for_the_server(field, rules)) headers.add(field.first, field.second);
+  }
+  if (!rules.host.empty()) {
+    headers.set("X-Forwarded-Host", request.headers.get("Host"));
+    headers.set("Host", rules.host);
+  } else if (!headers.find("Host")) {
+    headers.add("Host", "localhost");
+  }
+  if (rules.body != nullptr)
+    headers.add("Content-Length", std::to_string(rules.body->size()));
+  else if (!request.body_length)
+    headers.add("Transfer-Encoding", "chunked");
+  else if (*request.body_length > 0 || request.headers.find("Content-Length"))
+    headers.add("Content-Length", std::to_string(*request.body_length));
+  if (asks_for_upgrade(request)) headers.add("Upgrade", request.headers.get("Upgrade"));
+  headers.add("Connection", asks_for_upgrade(request) ? "Upgrade" : "close");
+  return format_request_head(request.method, request.target, headers) + (rules.body != nullptr ? *rules.body : "");
+}
+
+std::size_t read_while_client_waits(const HttpExchange& exchange, GuestStream& guest, std::span<char> into) {
+  for (;;) {
+    if (const auto count = guest.read(into, Clock::now() + kRelayPoll)) return *count;
+    if (exchange.client_gone()) throw Error(Fault::unavailable, "the client has gone");
+  }
+}
+
 void proxy_exchange(HttpExchange& exchange, GuestStream& guest, const ProxyRules& rules) {
   const HttpRequest& request = exchange.request();
-  guest.write(head_for_guest(request, rules), Clock::now() + std::chrono::seconds(30));
+  guest.write(proxied_request(request, rules), Clock::now() + std::chrono::seconds(30));
   std::optional<UpstreamPump> pump;
-  if (request.body_length != 0) pump.emplace(exchange, guest, request_body_source(exchange));
+  if (request.body_length != 0 && rules.body == nullptr) pump.emplace(exchange, guest, request_body_source(exchange));
 
   HttpReader reader([&](std::span<char> into) { return read_while_client_waits(exchange, guest, into); });
-  const HttpHead answer = read_final_answer(reader, request);
+  const HttpHead answer = read_final_answer(reader, request, rules);
   if (answer.status == 101) {
     relay_upgraded(exchange, guest, answer, reader.take_unread());
     return;

@@ -22,7 +22,7 @@ Json identity_fields(const SandboxInfo& sandbox) {
   fields["sandboxID"] = sandbox.id;
   fields["templateID"] = sandbox.template_id;
   fields["alias"] = sandbox.options.template_name;
-  fields["clientID"] = "tercet";
+  fields["clientID"] = sandbox.member.empty() ? "tercet" : sandbox.member;
   return fields;
 }
 

@@ -28,13 +28,17 @@ Reply ReplyCache::once(const std::string& key, std::string_view request, const s
     throw;
   }
   lock.lock();
+  attempt_ended_.notify_all();
+  if (reply.status >= 300) {  // another member's refusal
+    entries_.erase(key);
+    return reply;
+  }
   entries_[key].reply = reply;
   oldest_first_.push_back(key);
   if (oldest_first_.size() > capacity_) {
     entries_.erase(oldest_first_.front());
     oldest_first_.pop_front();
   }
-  attempt_ended_.notify_all();
   return reply;
 }
 

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "api/listing.h"
 #include "common/encoding.h"
 
 namespace tercet::sandbox {
@@ -42,6 +43,16 @@ std::optional<RouteMatch> fit_pattern(std::string_view pattern, std::string_view
 }
 
 }  // namespace
+
+Reply ControlCall::place(const std::string& origin, const std::function<Reply()>& here) const {
+  if (fleet == nullptr) return here();
+  const std::string name = without_default_tag(origin);
+  return forwarding->place(name, [&] {
+    Reply reply = here();
+    fleet->note_warm(name);
+    return reply;
+  });
+}
 
 RouteMatch match_route(const HttpRequest& request) {
   const std::string_view method = request.method == "HEAD" ? std::string_view("GET") : request.method;

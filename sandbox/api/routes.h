@@ -4,6 +4,7 @@
 #include <string>
 
 #include "api/api_options.h"
+#include "api/forwarding.h"
 #include "api/metrics.h"
 #include "api/reply_cache.h"
 #include "manager/manager.h"
@@ -18,8 +19,14 @@ struct ControlCall {
   HttpExchange& exchange;
   const HttpRequest& request;
   std::string id;    // what stood for {id} in the route
-  std::string item;  // and for {build} or {hash}
+  std::string item;  // and for {build}, {hash} or {member}
   std::string body;
+  Fleet* fleet = nullptr;
+  Forwarding* forwarding = nullptr;  // whenever there is a fleet
+
+  std::string domain() const { return request.headers.find(kDomainHeader).value_or(options.domain); }
+  // Makes a sandbox or a build, in a fleet on the best member for it. `origin` is the name of its template.
+  Reply place(const std::string& origin, const std::function<Reply()>& here) const;
 };
 
 struct Route {

@@ -19,7 +19,7 @@ namespace {
 // Or a snapshot. With a tag, it must have that tag.
 TemplateGroup require_template(const ControlCall& call, const std::string& reference) {
   Builder& builder = call.manager.builder();
-  const std::optional<SnapshotInfo> exact = find_snapshot(call.manager.snapshots(), reference);
+  const std::optional<SnapshotInfo> exact = find_snapshot(call.manager, reference);
   const auto [name, tag] = split_reference(reference);
   std::optional<TemplateGroup> group = builder.find(exact ? exact->template_id() : builder.template_id(name));
   const bool is_built = group && !group->builds().empty() && (tag.empty() || group->find(tag) != nullptr);
@@ -64,7 +64,7 @@ Reply get_template(const ControlCall& call) { return {200, template_reply(requir
 
 Reply check_template_alias(const ControlCall& call) {
   // `base` is there for whoever asks, even before its first use has built it.
-  const bool unbuilt = call.id == "base" && !find_snapshot(call.manager.snapshots(), call.id);
+  const bool unbuilt = call.id == "base" && !find_snapshot(call.manager, call.id);
   return {200, template_alias_reply(unbuilt ? call.id : require_template(call, call.id).summary().id)};
 }
 
@@ -111,12 +111,12 @@ Reply build_template_from_image(const ControlCall& call) {
 }
 
 Reply open_build(const ControlCall& call) {
-  return {202,
-          opened_build_reply(call.manager.builder().open(parse_build_order(call.body, call.manager.options().shape)))};
+  const BuildOrder order = parse_build_order(call.body, call.manager.options().shape);
+  return call.place(order.name, [&] { return Reply{202, opened_build_reply(call.manager.builder().open(order))}; });
 }
 
 Reply find_upload(const ControlCall& call) {
-  const bool is_present = call.manager.builder().uploads().find(call.item).has_value();
+  const bool is_present = call.manager.builder().uploads().has(call.item);
   const HttpHeaders& headers = call.request.headers;
   const std::string origin =
       (call.request.encrypted || headers.get("X-Forwarded-Proto") == "https" ? "https://" : "http://") +

@@ -1,7 +1,7 @@
 find_package(CLI11 2.1 REQUIRED)
 
 tercet_sandbox_part(cli
-  SOURCES build.cpp client.cpp copy.cpp manage.cpp output.cpp remote_process.cpp serve.cpp
+  SOURCES build.cpp client.cpp copy.cpp manage.cpp members.cpp output.cpp remote_process.cpp serve.cpp
   LIBRARIES tercet_sandbox_api tercet_sandbox_image tercet_sandbox_remote tercet_sandbox_tls)
 
 add_executable(tercet-sandbox main.cpp)

@@ -7,6 +7,7 @@
 
 #include "api/api_options.h"
 #include "cli/remote_process.h"
+#include "cluster/fleet.h"
 #include "manager/manager.h"
 
 // The program's subcommands. Each prints its result, as JSON if `json` is set, and throws on failure.
@@ -18,6 +19,13 @@ struct ServeArguments {
   std::string tls_key;
   ManagerOptions manager;
   ApiOptions api;
+  std::optional<FleetOptions> fleet;
+};
+
+struct DrainArguments {
+  std::string member;
+  bool undo = false;
+  bool no_wait = false;
 };
 
 struct RunArguments {
@@ -68,6 +76,8 @@ void copy_command(const std::string& source, const std::string& destination, con
 void list_sandboxes_command(bool json);
 void list_snapshots_command(bool json);
 void list_templates_command(bool json);
+void list_members_command(bool json);
+void drain_command(const DrainArguments& arguments, bool json);
 void create_command(const CreateArguments& arguments, int timeout, bool json);
 void pause_command(const std::string& id, bool keep_memory, bool json);
 void resume_command(const std::string& id, int timeout, bool json);

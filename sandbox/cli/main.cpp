@@ -9,6 +9,7 @@
 #include "api/requests.h"
 #include "cli/commands.h"
 #include "cli/output.h"
+#include "cluster/watchdog.h"
 
 namespace tercet::sandbox {
 namespace {
@@ -70,6 +71,7 @@ class Program {
     add_process_commands();
     add_listing_commands();
     add_lifecycle_commands();
+    add_fleet_commands();
   }
 
   int run(int count, char** arguments) {
@@ -179,6 +181,44 @@ class Program {
         serve, "--snapshot-every", 0, kMaxSeconds,
         [this](int seconds) { serve_.api.snapshot_every = std::chrono::seconds(seconds); },
         "Save each running sandbox this often, in seconds, to recover from a crash");
+    add_fleet_options(serve);
+  }
+
+  FleetOptions& fleet() { return serve_.fleet ? *serve_.fleet : serve_.fleet.emplace(); }
+
+  void add_fleet_options(CLI::App& serve) {
+    const auto add_text = [&](const char* flag, std::string FleetOptions::* field, const char* help) {
+      return serve.add_option_function<std::string>(
+          flag, [this, field](const std::string& text) { fleet().*field = text; }, help);
+    };
+    CLI::Option* etcd = add_text("--etcd", &FleetOptions::etcd, "Join the fleet in this etcd; commas between its URLs");
+    etcd->needs(
+        add_text("--s3", &FleetOptions::s3, "The fleet's bucket: s3://BUCKET or http://HOST/BUCKET")->needs(etcd));
+    add_text("--advertise", &FleetOptions::advertise, "HOST[:PORT] at which the other members reach this one")
+        ->needs(etcd);
+    add_number_option(
+        serve, "--cache-size", 1, 1 << 30, [this](int mib) { serve_.manager.cache_mib = mib; },
+        "MiB of this disk for the bucket's layers (half of it)")
+        ->needs(etcd);
+    add_number_option(
+        serve, "--lease", 3, 15, [this](int seconds) { fleet().lease = std::chrono::seconds(seconds); },
+        "Seconds of silence after which the others take this member's sandboxes (15)")
+        ->needs(etcd);
+    add_number_option(
+        serve, "--collect-every", 1, kMaxSeconds,
+        [this](int seconds) { fleet().collect_every = std::chrono::seconds(seconds); },
+        "Seconds between looks for unreferenced objects in the bucket (300)")
+        ->needs(etcd);
+  }
+
+  void add_fleet_commands() {
+    add("members", "List the members of the fleet", [this] { list_members_command(json_); });
+    CLI::App& drain = add("drain", "Move a member's sandboxes to the others", [this] { drain_command(drain_, json_); });
+    drain.add_option("member", drain_.member, "Its id, host name or URL")->required();
+    add_flag(drain, "--undo", drain_.undo, "Let it take sandboxes again");
+    add_flag(drain, "--no-wait", drain_.no_wait, "Return before it is empty");
+    // A member starts this itself. An empty group keeps it out of the help.
+    add("watchdog", "", [this] { run_watchdog(source_); }).group("")->add_option("state", source_)->required();
   }
 
   void add_process_commands() {
@@ -256,6 +296,7 @@ class Program {
   RunArguments run_;
   CreateArguments create_;
   PullArguments pull_;
+  DrainArguments drain_;
   BuildArguments build_;
   RemoteCommand command_;
   void (*list_)(bool) = list_sandboxes_command;

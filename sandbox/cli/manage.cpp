@@ -100,6 +100,18 @@ void list_snapshots_command(bool json) {
              {{"ID", "snapshotID"}, {"NAME", "names"}, {"SANDBOX", "sandboxID"}, {"CREATED", "createdAt"}}, json);
 }
 
+void list_members_command(bool json) {
+  print_list("/tercet/members",
+             {{"ID", "memberID"},
+              {"HOST", "name"},
+              {"URL", "url"},
+              {"STATE", "state"},
+              {"RUNNING", "running"},
+              {"PAUSED", "paused"},
+              {"FREE MiB", "freeMemoryMB"}},
+             json);
+}
+
 void list_templates_command(bool json) {
   print_list("/v2/templates",
              {{"ID", "templateID"},

@@ -50,6 +50,27 @@ void describe_choices(const Manager& manager) {
             << "network: " << status.network << " (" << why << ")\n";
 }
 
+std::unique_ptr<Fleet> join_fleet(ServeArguments& arguments, const Listener& listener, TlsServer* tls,
+                                  const std::filesystem::path& key_file) {
+  if (!arguments.fleet) return nullptr;
+  FleetOptions& options = *arguments.fleet;
+  const bool has_key = std::filesystem::exists(key_file);
+  options.listening_host = listener.host;
+  options.listening_port = listener.port;
+  if (tls != nullptr) options.fingerprint = [tls] { return tls->fingerprint(); };
+  options.api_key_if_first = has_key ? load_api_key(key_file) : make_api_key();
+  auto fleet = std::make_unique<Fleet>(options, arguments.manager);
+
+  const bool differs = fleet->api_key() != options.api_key_if_first;
+  if (has_key && differs)
+    std::cerr << "the fleet has its own API key, which replaces that in " << key_file.string() << '\n';
+  if (!has_key || differs) replace_file(key_file, fleet->api_key() + '\n');
+  int& cache_mib = arguments.manager.cache_mib;
+  if (cache_mib == 0) cache_mib = static_cast<int>(std::filesystem::space(arguments.manager.state).capacity / 2 / kMiB);
+  std::cerr << "fleet: member " << fleet->id() << ", with a cache of " << cache_mib << " MiB\n";
+  return fleet;
+}
+
 // Each run at the same time has a state folder to itself. Later runs find its templates there.
 std::unique_ptr<Manager> open_private_manager(ManagerOptions options) {
   for (int slot = 0;; ++slot) {
@@ -78,10 +99,12 @@ void serve_command(ServeArguments arguments, bool json) {
   arguments.manager.state = std::filesystem::absolute(arguments.manager.state);
   arguments.manager.cache = cache_folder();
   arguments.manager.progress = signals.interruptible_progress();
+  const std::unique_ptr<Fleet> fleet = join_fleet(arguments, listener, tls.get(), key_file);
   Manager manager(arguments.manager);
+  Fleet::Service service = fleet ? fleet->serve(manager) : nullptr;
   arguments.api.key = load_api_key(key_file);
   if (arguments.api.domain.empty()) arguments.api.domain = "localhost:" + std::to_string(listener.port);
-  Api api(manager, arguments.api);
+  Api api(manager, arguments.api, fleet.get());
   auto server = std::make_unique<HttpServer>(
       std::move(listener.socket), [&api](HttpExchange& exchange) { api.handle(exchange); }, HttpLimits{},
       tls ? tls->encryption() : nullptr);
@@ -89,8 +112,10 @@ void serve_command(ServeArguments arguments, bool json) {
   describe_choices(manager);
   print_variables(url_of(listener, tls.get()), arguments.api.key, json);
   signals.await_stop();
-  std::cerr << "stopping: running sandboxes are paused, and the next start resumes them\n";
+  std::cerr << "stopping: running sandboxes are paused, and " << (fleet ? "another member or " : "")
+            << "the next start resumes them\n";
   server.reset();
+  service.reset();
   if (!manager.stop())
     throw Error(Fault::unavailable, "some sandboxes could not be saved. They run on, and the next start adopts them");
 }
@@ -104,8 +129,7 @@ int run_command(RunArguments arguments, const RemoteCommand& command, bool json)
   arguments.manager.progress = signals.interruptible_progress();
   try {
     const std::unique_ptr<Manager> manager = open_private_manager(arguments.manager);
-    if (arguments.pull && find_snapshot(manager->snapshots(), arguments.image))
-      manager->remove_snapshot(arguments.image);
+    if (arguments.pull && find_snapshot(*manager, arguments.image)) manager->remove_snapshot(arguments.image);
     const SandboxInfo sandbox = manager->create({.template_name = arguments.image}, std::chrono::seconds(kMaxSeconds));
 
     Listener listener = listen_on("127.0.0.1:0");

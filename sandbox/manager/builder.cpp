@@ -18,8 +18,9 @@ constexpr std::size_t kKeptUntaggedBuilds = 4;
 constexpr std::chrono::hours kBuildLimit{6};
 constexpr std::chrono::hours kCacheLife{7 * 24};
 
-std::string new_uuid() {
-  std::string text = to_hex(random_bytes(16));
+// In a fleet it ends with the id of the member that builds, so that any other can find that one.
+std::string new_uuid(const std::string& ending) {
+  std::string text = to_hex(random_bytes(16)).substr(ending.size()) + ending;
   text[12] = '4';
   text[16] = '8';
   for (const int place : {20, 16, 12, 8}) text.insert(place, "-");
@@ -63,7 +64,8 @@ struct Builder::Job {
 Builder::Builder(Services& services, Templates& templates)
     : services_(services),
       templates_(templates),
-      uploads_(services.options.state / "uploads-v1", services.store.scratch()) {
+      uploads_(services.options.state / "uploads-v1", services.store.scratch(),
+               services.options.fleet != nullptr ? services.options.fleet->bucket() : nullptr) {
   tidy_up();
 }
 
@@ -81,7 +83,7 @@ BuildReport Builder::open(const BuildOrder& order) {
   const auto [name, tag] = split_reference(order.name);
   std::vector<std::string> tags = order.tags;
   if (!tag.empty() || tags.empty()) tags.push_back(tag.empty() ? kDefaultTag : tag);
-  BuildMark mark{.template_id = template_id(name), .name = name, .id = new_uuid()};
+  BuildMark mark{.template_id = template_id(name), .name = name, .id = new_uuid(services_.options.member)};
   if (const auto known = find(mark.template_id)) {
     mark.name = known->summary().name;
     if (!known->summary().sandbox_id.empty()) throw Error(Fault::conflict, '"' + name + "\" is the name of a snapshot");
@@ -243,15 +245,15 @@ std::string Builder::template_id(const std::string& name) {
   if (const auto known = services_.catalog.find_source(name); known && !known->is_cached_step())
     return known->info.template_id();
   const std::string lower = lower_case(name);
-  for (const SourceRecord& entry : services_.catalog.sources())
-    if (entry.info.build.name == lower && !lower.empty()) return entry.info.template_id();
+  if (const auto builds = services_.catalog.sources_with(SourceField::build_name, lower); !builds.empty())
+    return builds.front().info.template_id();
   return is_id(name) ? name : derived_id('t', lower);
 }
 
 std::optional<TemplateGroup> Builder::find(const std::string& template_id) {
   std::vector<SnapshotInfo> entries;
-  for (SourceRecord& entry : services_.catalog.sources())
-    if (entry.info.template_id() == template_id) entries.push_back(std::move(entry.info));
+  for (SourceRecord& entry : services_.catalog.sources_with(SourceField::template_id, template_id))
+    if (!entry.is_cached_step()) entries.push_back(std::move(entry.info));
   if (entries.empty()) return std::nullopt;
   return group_templates(std::move(entries)).begin()->second;
 }
@@ -326,8 +328,8 @@ bool Builder::remove_build(const std::string& template_id, const std::string& bu
 bool Builder::remove(const std::string& template_id) {
   const std::scoped_lock naming(services_.naming);
   std::vector<std::string> ids;
-  for (const SourceRecord& entry : services_.catalog.sources(true))
-    if (entry.info.template_id() == template_id) ids.push_back(entry.info.id);
+  for (const SourceRecord& entry : services_.catalog.sources_with(SourceField::template_id, template_id))
+    ids.push_back(entry.info.id);
   services_.catalog.remove_sources(ids);
   const std::scoped_lock lock(mutex_);
   bool cancelled = false;

@@ -2,19 +2,14 @@
 
 #include <spdlog/spdlog.h>
 
+#include "os/nap.h"
+
 namespace tercet::sandbox {
 namespace {
 
 constexpr int kWorkers = 8;  // so that a few stuck guests do not delay the timeouts of all others
 constexpr std::chrono::milliseconds kWatchInterval{100};
 constexpr std::chrono::milliseconds kCollectInterval{500};
-
-// False if it was told to stop.
-bool nap(const std::stop_token& stop, std::chrono::milliseconds duration) {
-  std::mutex mutex;
-  std::unique_lock lock(mutex);
-  return !std::condition_variable_any().wait_for(lock, stop, duration, [&] { return stop.stop_requested(); });
-}
 
 }  // namespace
 
@@ -49,14 +44,9 @@ void Caretaker::work(const std::stop_token& stop) {
 }
 
 void Caretaker::collect(const std::stop_token& stop) {
-  std::int64_t collected_revision = -1;
-  bool spared_some = false;
   do {
     try {
-      const std::int64_t revision = services_.catalog.revision();
-      if (revision == collected_revision && !spared_some) continue;
-      spared_some = services_.store.collect([&] { return services_.catalog.referenced_layers(); });
-      collected_revision = revision;
+      services_.catalog.collect_layers(services_.store);
     } catch (const std::exception& error) {
       spdlog::error("cannot collect unreferenced layers: {}", error.what());
     }

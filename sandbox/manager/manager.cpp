@@ -58,10 +58,11 @@ class Manager::Parts {
   std::shared_ptr<Sandbox> find(const std::string& id) {
     const std::scoped_lock lock(mutex_);
     if (const auto found = sandboxes_.find(id); found != sandboxes_.end()) {
-      if (found->second->removed()) throw found->second->not_found();
+      found->second->refuse_if_gone();
       return found->second;
     }
     if (damaged_.contains(id)) throw Error(Fault::corrupt, "the record of sandbox " + id + " fails its checksum");
+    if (services.options.fleet != nullptr) throw Moved(id);
     const auto gone = std::ranges::find(recently_gone_, id, &Gone::first);
     throw Error(Fault::not_found, gone != recently_gone_.end() ? gone->second : "sandbox " + id + " was not found");
   }
@@ -91,18 +92,52 @@ class Manager::Parts {
     return all;
   }
 
+  // Also one that is just starting, which a fleet may know of already. Null if there is none.
+  std::shared_ptr<Sandbox> held(const std::string& id) {
+    const std::scoped_lock lock(mutex_);
+    for (const auto* sandboxes : {&sandboxes_, &starting_})
+      if (const auto found = sandboxes->find(id); found != sandboxes->end() && !found->second->removed())
+        return found->second;
+    return nullptr;
+  }
+
+  void take_up(SandboxRecord record) {
+    const std::string id = record.info.id;
+    const auto sandbox = std::make_shared<Sandbox>(services, std::move(record));
+    sandbox->inherit();
+    const std::scoped_lock lock(mutex_);
+    sandboxes_[id] = sandbox;
+  }
+
   // Gives `info` an identity of its own, and runs it.
   SandboxInfo start(SandboxInfo info, const StoredSnapshot& origin, bool never_saved) {
     info.id = new_id('i');
     info.access_token = to_hex(random_bytes(32));
     info.traffic_token = to_hex(random_bytes(32));
     info.crashes = 0;
-    const auto sandbox = std::make_shared<Sandbox>(
-        services,
-        SandboxRecord{.info = info, .head = origin.id, .never_saved = never_saved, .address = next_address()});
-    sandbox->start(origin);
-    const std::scoped_lock lock(mutex_);
-    sandboxes_[info.id] = sandbox;
+    SandboxRecord record{.info = info, .head = origin.id, .never_saved = never_saved, .address = next_address()};
+    // A fork goes where its first request finds room. Other new sandboxes have been sent here for the room.
+    if (SharedCatalog* fleet = services.options.fleet;
+        fleet != nullptr && !never_saved && !services.admission.has_room({info.shape}) && fleet->has_room_elsewhere()) {
+      record.info.started_at = std::chrono::system_clock::now();
+      record.info.ends_at = record.info.started_at + info.timeout;
+      record.info.member.clear();
+      fleet->put_unowned(record, origin);
+      return record.info;
+    }
+    const auto sandbox = std::make_shared<Sandbox>(services, std::move(record));
+    std::unique_lock lock(mutex_);
+    starting_[info.id] = sandbox;
+    lock.unlock();
+    try {
+      sandbox->start(origin);
+    } catch (...) {
+      lock.lock();
+      starting_.erase(info.id);
+      throw;
+    }
+    lock.lock();
+    sandboxes_.insert(starting_.extract(info.id));
     return sandbox->info();
   }
 
@@ -124,6 +159,7 @@ class Manager::Parts {
 
   std::mutex mutex_;
   std::map<std::string, std::shared_ptr<Sandbox>> sandboxes_;
+  std::map<std::string, std::shared_ptr<Sandbox>> starting_;
   std::set<std::string> damaged_;
   std::deque<Gone> recently_gone_;
   std::uint16_t last_address_ = 0;
@@ -148,11 +184,15 @@ bool Manager::stop() {
 
 Manager::~Manager() { stop(); }
 
+const std::string& Manager::origin_name(const SandboxOptions& options) const {
+  const std::string& key = parts_->services.options.image_metadata_key;
+  const auto named_image = options.metadata.find(key);
+  return !key.empty() && named_image != options.metadata.end() ? named_image->second : options.template_name;
+}
+
 SandboxInfo Manager::create(const SandboxOptions& options, std::chrono::seconds timeout) {
   Services& services = parts_->services;
-  const auto named_image = options.metadata.find(services.options.image_metadata_key);
-  const bool by_metadata = !services.options.image_metadata_key.empty() && named_image != options.metadata.end();
-  const std::string name = parts_->builder.entry_name(by_metadata ? named_image->second : options.template_name);
+  const std::string name = parts_->builder.entry_name(origin_name(options));
   SourceRecord source = parts_->templates.resolve(name);
   for (bool repaired = false;;) {
     try {
@@ -178,6 +218,10 @@ SandboxInfo Manager::create(const SandboxOptions& options, std::chrono::seconds 
 SandboxInfo Manager::get(const std::string& id) const { return parts_->find(id)->info(); }
 
 std::vector<SandboxInfo> Manager::list() const {
+  return options().fleet != nullptr ? options().fleet->all_sandboxes() : list_own();
+}
+
+std::vector<SandboxInfo> Manager::list_own() const {
   std::vector<SandboxInfo> all;
   for (const auto& sandbox : parts_->roll()) all.push_back(sandbox->info());
   return all;
@@ -241,6 +285,11 @@ std::vector<SnapshotInfo> Manager::snapshots() const {
   return all;
 }
 
+std::optional<SnapshotInfo> Manager::find_snapshot(const std::string& id_or_name) const {
+  const std::optional<SourceRecord> source = parts_->services.catalog.find_source(id_or_name);
+  return source && !source->is_cached_step() ? std::optional(source->info) : std::nullopt;
+}
+
 void Manager::remove_snapshot(const std::string& id_or_name) {
   const auto source = parts_->services.catalog.find_source(id_or_name);
   if (!source) throw Error(Fault::not_found, "snapshot or template " + id_or_name + " was not found");
@@ -258,6 +307,14 @@ GuestLease Manager::guest(const std::string& id) { return parts_->find(id)->leas
 std::vector<UsageSample> Manager::usage(const std::string& id) { return parts_->find(id)->usage(); }
 std::string Manager::console(const std::string& id) const { return parts_->find(id)->console(); }
 
+bool Manager::holds(const std::string& id) const { return parts_->held(id) != nullptr; }
+bool Manager::lacks_room_for(const std::string& id) const { return parts_->find(id)->lacks_room(); }
+void Manager::take_up(SandboxRecord record) { parts_->take_up(std::move(record)); }
+bool Manager::hand_over(const std::string& id, Departure when) { return parts_->find(id)->hand_over(when); }
+void Manager::abandon(const std::string& id) {
+  if (const std::shared_ptr<Sandbox> sandbox = parts_->held(id)) sandbox->abandon();
+}
+
 bool Manager::has_room(const Shape& shape) const { return parts_->services.admission.has_room({shape}); }
 
 ManagerStatus Manager::status() const {
@@ -267,6 +324,7 @@ ManagerStatus Manager::status() const {
   ManagerStatus status{.accelerator = services.hypervisor->kind().accelerator,
                        .accelerator_reason = services.hypervisor->accelerator_reason(),
                        .network = services.network->mode(),
+                       .requirements = services.hypervisor->kind().requirements(),
                        .spare_machines = services.spares->ready(),
                        .layers = stored.layers,
                        .layer_bytes = stored.bytes,
@@ -275,7 +333,7 @@ ManagerStatus Manager::status() const {
                        .used_memory_bytes = room.used,
                        .free_memory_bytes = room.free,
                        .waiting = room.waiting};
-  for (const SandboxInfo& sandbox : list()) ++(sandbox.paused ? status.paused : status.running);
+  for (const SandboxInfo& sandbox : list_own()) ++(sandbox.paused ? status.paused : status.running);
   return status;
 }
 

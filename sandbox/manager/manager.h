@@ -17,6 +17,8 @@
 namespace tercet::sandbox {
 
 class Builder;
+class SharedCatalog;
+struct SandboxRecord;
 
 struct ManagerOptions {
   std::filesystem::path state;
@@ -31,7 +33,19 @@ struct ManagerOptions {
   bool ephemeral = false;                   // sandboxes end with this process, however it ends; templates stay
   NetworkOptions network;
   Progress progress;  // of builds on first use
+
+  SharedCatalog* fleet = nullptr;  // whoever gives it has locked the state folder
+  std::string member;              // this one's id there
+  int cache_mib = 0;               // of layers that are in the fleet's bucket; 0: any size
 };
+
+// In a fleet: the sandbox is not here, or no longer. Nothing has been done.
+struct Moved : Error {
+  explicit Moved(const std::string& id) : Error(Fault::unavailable, "sandbox " + id + " is moving to another member") {}
+};
+
+// When a sandbox may be left to another member.
+enum class Departure : std::uint8_t { if_stopped, if_idle, now };
 
 // A running guest. Its sandbox is not idle while this lives.
 struct GuestLease {
@@ -59,7 +73,8 @@ struct ForkReport {
 struct ManagerStatus {
   std::string accelerator;  // "kvm" or "tcg"
   std::string accelerator_reason;
-  std::string network;  // "namespaces" or "user"
+  std::string network;       // "namespaces" or "user"
+  std::string requirements;  // of the snapshots that it restores
   std::size_t running = 0;
   std::size_t paused = 0;
   std::size_t spare_machines = 0;
@@ -83,9 +98,11 @@ class Manager {
   // saved: it runs on, for the next start to adopt. No other method may follow.
   bool stop();
 
+  const std::string& origin_name(const SandboxOptions& options) const;  // what create() would start from
   SandboxInfo create(const SandboxOptions& options, std::chrono::seconds timeout);
   SandboxInfo get(const std::string& id) const;
-  std::vector<SandboxInfo> list() const;
+  std::vector<SandboxInfo> list() const;  // in a fleet, of every member
+  std::vector<SandboxInfo> list_own() const;
   void remove(const std::string& id);
   void set_timeout(const std::string& id, std::chrono::seconds timeout);
   void set_outbound(const std::string& id, bool allowed);
@@ -99,6 +116,7 @@ class Manager {
   // Durable on return. A name that is in use moves to the new snapshot.
   SnapshotReport snapshot(const std::string& id, const std::string& name = "");
   std::vector<SnapshotInfo> snapshots() const;  // templates too, newest first
+  std::optional<SnapshotInfo> find_snapshot(const std::string& id_or_name) const;
   void remove_snapshot(const std::string& id_or_name);
   // Fetches the image anew, and boots it once. The name may be the image's own.
   SnapshotInfo build_template(const std::string& name, const std::string& image, std::optional<Shape> shape,
@@ -109,6 +127,13 @@ class Manager {
   GuestLease guest(const std::string& id);
   std::vector<UsageSample> usage(const std::string& id);  // oldest first
   std::string console(const std::string& id) const;       // the end of the guest kernel's log
+
+  // For a fleet, which decides what is whose.
+  bool holds(const std::string& id) const;
+  bool lacks_room_for(const std::string& id) const;  // it has no machine, and could not have one at once
+  void take_up(SandboxRecord record);
+  bool hand_over(const std::string& id, Departure when);  // saves it first
+  void abandon(const std::string& id);                    // another member has it: its machine ends unsaved
 
   // Whether such a guest could start without waiting for memory. What has waited in vain throws Fault::busy.
   bool has_room(const Shape& shape) const;

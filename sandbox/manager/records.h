@@ -27,6 +27,8 @@ struct SandboxRecord {
 
 inline constexpr char kCachedStepPrefix = 'c';  // of its id
 
+enum class SourceField : std::uint8_t { template_id, build_name, image_digest };
+
 // What the catalog keeps of a template, of a snapshot that a user asked for, or of a build's cached step.
 struct SourceRecord {
   SnapshotInfo info;
@@ -39,6 +41,10 @@ struct SourceRecord {
 
   bool is_template() const { return info.sandbox_id.empty(); }
   bool is_cached_step() const { return info.id.starts_with(kCachedStepPrefix); }
+  const std::string& value_of(SourceField field) const {
+    if (field == SourceField::template_id) return info.template_id();
+    return field == SourceField::build_name ? info.build.name : image_digest;
+  }
 };
 
 // As JSON. `head`, `snapshot` and `generation` are columns of their own.

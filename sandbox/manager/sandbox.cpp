@@ -32,6 +32,7 @@ SandboxInfo Sandbox::info() const {
   const std::scoped_lock lock(state_);
   SandboxInfo info = record_.info;
   info.paused = record_.phase != Phase::running;
+  info.member = services_.options.member;
   return info;
 }
 
@@ -45,10 +46,22 @@ Error Sandbox::not_found() const {
   return {Fault::not_found, "sandbox " + record_.info.id + epitaph_ + " was not found"};
 }
 
+void Sandbox::refuse_if_gone() const {
+  std::unique_lock lock(state_);
+  if (moved_) throw Moved(record_.info.id);
+  lock.unlock();
+  if (removed()) throw not_found();
+}
+
 std::unique_lock<std::mutex> Sandbox::take_turn() {
   std::unique_lock turn(turn_);
-  if (removed()) throw not_found();
+  refuse_if_gone();
+  require_lease();
   return turn;
+}
+
+void Sandbox::require_lease() const {
+  if (services_.options.fleet != nullptr) services_.options.fleet->require_lease();
 }
 
 void Sandbox::commit(SandboxRecord next, Sync sync, const StoredSnapshot* head, const SourceRecord* source) {
@@ -77,6 +90,7 @@ GuestIdentity Sandbox::identity() const {
 void Sandbox::run(const StoredSnapshot& head, std::optional<seconds> timeout, Patience patience) {
   const bool returns = record_.generation > 0 && record_.phase == Phase::running;
   auto tenancy = services_.admission.enter({head.contents.shape, patience, !head.contents.has_memory(), returns}, [&] {
+    require_lease();
     if (link_->closed()) throw not_found();  // it is being removed
   });
   const SparePool::Restoring restoring(*services_.spares);
@@ -88,9 +102,11 @@ void Sandbox::run(const StoredSnapshot& head, std::optional<seconds> timeout, Pa
       machine_ = services_.spares->take(head.contents.shape);
       machine_->network().set_outbound(outbound);
       link_->attach(machine_->connect_agent(), identity(), streams);
+      require_lease();  // the VMM exists by now, so the watchdog finds it if the lease ends later
       machine_->restore(head.contents);
     } else {
       bootable = store_snapshot(services_.booter.with_modules(head.contents), services_.store);
+      require_lease();
       machine_ = services_.booter.boot(*services_.hypervisor, bootable->contents, *link_, identity());
       machine_->network().set_outbound(outbound);
     }
@@ -152,7 +168,8 @@ void Sandbox::stop(Phase phase, bool keep_memory) {
 }
 
 void Sandbox::erase(std::string epitaph) {
-  services_.catalog.remove_sandbox(record_.info.id);
+  const std::string& id = record_.info.id;
+  services_.catalog.remove_sandbox(id, epitaph.empty() ? "" : "sandbox " + id + epitaph + " was not found");
   {
     const std::scoped_lock lock(state_);
     removed_ = true;
@@ -216,13 +233,58 @@ void Sandbox::expire() {
     become_paused(action == OnTimeout::pause);
 }
 
-std::string Sandbox::adopt() {
-  const auto turn = take_turn();
-  if (record_.suspended_at != WallTime()) {
-    SandboxRecord next = record_;
-    next.info.ends_at += wall_now() - std::exchange(next.suspended_at, WallTime());
-    commit(std::move(next), Sync::later);
+void Sandbox::discount_suspension() {
+  if (record_.suspended_at == WallTime()) return;
+  SandboxRecord next = record_;
+  next.info.ends_at += wall_now() - std::exchange(next.suspended_at, WallTime());
+  commit(std::move(next), Sync::later);
+}
+
+void Sandbox::inherit() {
+  const std::scoped_lock turn(turn_);
+  discount_suspension();
+  if (!record_.machine.empty()) ending_ = "its member was lost";
+}
+
+void Sandbox::leave() {
+  {
+    const std::scoped_lock lock(state_);
+    removed_ = moved_ = true;
   }
+  link_->close();
+  drop_machine();
+}
+
+bool Sandbox::hand_over(Departure when) {
+  const auto turn = take_turn();
+  settle();
+  {
+    const std::scoped_lock lock(state_);
+    if (live_ && (when == Departure::if_stopped || (when == Departure::if_idle && leases_ > 0))) return false;
+    live_ = false;
+  }
+  if (machine_) stop(Phase::running, true);
+  services_.options.fleet->give_up(record_, [this] { leave(); });
+  return true;
+}
+
+void Sandbox::abandon() {
+  link_->close();  // or a frozen guest's resume would hold us up
+  const std::scoped_lock turn(turn_);
+  leave();
+}
+
+bool Sandbox::lacks_room() const {
+  std::unique_lock lock(state_);
+  const Arrival arrival{.shape = record_.info.shape, .returns = record_.phase == Phase::running};
+  if (live_) return false;
+  lock.unlock();
+  return !services_.admission.has_room(arrival);
+}
+
+std::string Sandbox::adopt() {
+  const std::scoped_lock turn(turn_);
+  discount_suspension();
   if (record_.machine.empty()) return {};
   try {
     machine_ =
@@ -243,6 +305,7 @@ std::string Sandbox::adopt() {
 
 void Sandbox::suspend() {
   const std::scoped_lock turn(turn_);
+  if (machine_) require_lease();
   if (machine_ && !has_ended()) stop(Phase::running, true);
   link_->close();
   if (removed() || record_.phase == Phase::paused) return;
@@ -252,6 +315,7 @@ void Sandbox::suspend() {
 }
 
 void Sandbox::remove() {
+  require_lease();
   if (!std::unique_lock(turn_, std::try_to_lock)) link_->close();  // or a hung guest's resume would hold us up
   const auto turn = take_turn();
   erase();
@@ -389,6 +453,7 @@ std::string Sandbox::console() {
 Sandbox::Chore Sandbox::next_chore() {
   const Deadline now = Clock::now();
   if (removed() || record_.phase == Phase::paused || now < next_attempt_) return Chore::none;
+  if (services_.options.fleet != nullptr && !services_.options.fleet->is_sure()) return Chore::none;
   if (has_ended()) return Chore::recover;
   if (wall_now() >= record_.info.ends_at) return Chore::expire;
   if (!machine_) {
@@ -453,7 +518,8 @@ void Sandbox::restore() {
     failed_restores_ = 0;
   } catch (const Error& error) {
     if (error.fault() == Fault::busy) return;
-    if (error.fault() == Fault::no_space || ++failed_restores_ < kMostFailedRestores) throw;
+    const bool is_outage = error.fault() == Fault::unavailable && services_.options.fleet != nullptr;
+    if (error.fault() == Fault::no_space || is_outage || ++failed_restores_ < kMostFailedRestores) throw;
     spdlog::error("sandbox {} stays paused: {}", record_.info.id, error.what());
     become_paused(true);
   }
@@ -486,11 +552,16 @@ void Sandbox::care() {
       case Chore::sample:
         turn.unlock();  // a slow guest must not hold up a pause
         sample();
+        return;
     }
+    failed_chores_ = 0;
   } catch (const std::exception& error) {
     if (!turn) turn.lock();
-    spdlog::error("sandbox {}: {}; trying again in {} s", record_.info.id, error.what(), kRetryInterval.count());
-    next_attempt_ = Clock::now() + kRetryInterval;
+    // A guest stands still while an upload fails, so in a fleet the attempts thin out.
+    const seconds interval =
+        kRetryInterval * (services_.options.fleet != nullptr ? 1 << std::min(failed_chores_++, 4) : 1);
+    spdlog::error("sandbox {}: {}; trying again in {} s", record_.info.id, error.what(), interval.count());
+    next_attempt_ = Clock::now() + interval;
   }
 }
 

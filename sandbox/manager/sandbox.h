@@ -27,9 +27,16 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   std::string adopt();                       // after a restart; returns the id of its machine, if it still has one
   void suspend();                            // for the server's stop: the next server restores it
 
+  // In a fleet. Once it has left, it counts as removed here.
+  void inherit();  // from another member
+  bool hand_over(Departure when);
+  void abandon();
+  bool lacks_room() const;
+
   SandboxInfo info() const;
   bool removed() const;
   Error not_found() const;  // says so if a crash removed it
+  void refuse_if_gone() const;
 
   void remove();
   void set_timeout(std::chrono::seconds timeout);
@@ -56,6 +63,7 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   enum class Chore : std::uint8_t { none, recover, expire, restore, relieve, doze, checkpoint, sample };
 
   std::unique_lock<std::mutex> take_turn();
+  void require_lease() const;
   void commit(SandboxRecord next, Sync sync, const StoredSnapshot* head = nullptr,
               const SourceRecord* source = nullptr);
   void set_live(bool live);
@@ -66,6 +74,8 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   void stop(Phase phase, bool keep_memory);
   void drop_machine();
   void erase(std::string epitaph = "");
+  void leave();
+  void discount_suspension();
   Checkpoint save(SourceRecord* source);
   void become_paused(bool keep_memory);
 
@@ -97,11 +107,13 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   int failed_restores_ = 0;
   Deadline checkpointed_at_;
   Deadline next_attempt_;
+  int failed_chores_ = 0;
 
   mutable std::mutex state_;  // held briefly; guards this group. Whoever has the turn may read record_ without it
   SandboxRecord record_;
   bool live_ = false;
   bool removed_ = false;
+  bool moved_ = false;
   std::string epitaph_;
   int leases_ = 0;
   Deadline used_at_;

@@ -50,7 +50,8 @@ struct SandboxInfo {
   WallTime ends_at;
   std::string access_token;
   std::string traffic_token;
-  int crashes = 0;  // how often it went back to its last snapshot
+  int crashes = 0;     // how often it went back to its last snapshot
+  std::string member;  // its owner in a fleet; no part of its record
 };
 
 // Which build made a template. All is empty for one that is only a booted image.

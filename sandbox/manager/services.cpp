@@ -4,6 +4,7 @@
 #include <sys/file.h>
 #include <unistd.h>
 
+#include "manager/local_catalog.h"
 #include "vm/qemu/qemu.h"
 
 namespace tercet::sandbox {
@@ -43,12 +44,20 @@ bool holds_layers(const std::filesystem::path& state) {
   return std::filesystem::exists(state / "layers") && !std::filesystem::is_empty(state / "layers");
 }
 
-Fd lock_state_folder(const std::filesystem::path& state) {
+}  // namespace
+
+Fd lock_state_folder(const std::filesystem::path& state, bool for_member) {
   make_folder(state);
   if (access(state.c_str(), R_OK | W_OK | X_OK) < 0) throw_errno("use the state folder " + state.string());
+  const bool is_member = std::filesystem::exists(state / kMemberFile);
+  const bool is_single = std::filesystem::exists(state / "catalog.sqlite");
+  if (is_member && !for_member)
+    throw Error(Fault::invalid, state.string() + " belongs to a member of a fleet: give its --etcd and --s3");
+  if (is_single && for_member)
+    throw Error(Fault::invalid, state.string() + " holds a single server's sandboxes: give a member a new folder");
   // The folder gets subfolders that are emptied at each start, so it must not be one that holds somebody's files.
   for (const char* name : {"layers", "machines", "scratch"})
-    if (std::filesystem::exists(state / name) && !std::filesystem::exists(state / "catalog.sqlite"))
+    if (std::filesystem::exists(state / name) && !is_single && !is_member)
       throw Error(Fault::invalid, state.string() + " has a folder called " + name +
                                       " but no catalog.sqlite, so it is not a sandbox server's state folder");
   Fd lock = open_file(state / "lock", O_RDWR | O_CREAT);
@@ -57,8 +66,6 @@ Fd lock_state_folder(const std::filesystem::path& state) {
   return lock;
 }
 
-}  // namespace
-
 void check_shape(const Shape& shape) {
   check_between("the number of CPUs", shape.cpus, 1, 64);
   check_between("the memory in MiB", shape.memory_mib, 128, 256 * 1024);
@@ -66,17 +73,22 @@ void check_shape(const Shape& shape) {
 }
 
 Services::Services(ManagerOptions given)
-    : folder_lock(lock_state_folder(given.state)),
+    : folder_lock(given.fleet != nullptr ? Fd() : lock_state_folder(given.state, false)),
       options(following_running_machines(completed(std::move(given)))),
       admission(options.memory_budget_mib * kMiB, options.admission_wait),
-      catalog(options.state / "catalog.sqlite", holds_layers(options.state)),
-      store(options.state),
+      own_catalog(options.fleet != nullptr
+                      ? nullptr
+                      : std::make_unique<LocalCatalog>(options.state / "catalog.sqlite", holds_layers(options.state))),
+      catalog(own_catalog ? *own_catalog : *options.fleet),
+      store(options.state, own_catalog ? nullptr : options.fleet->bucket(), options.cache_mib * kMiB),
       booter(options.cache, store, options.progress),
       network(Network::open(options.network, options.state / "network")),
       hypervisor(open_qemu({.machines = options.state / "machines",
                             .cache = options.cache,
                             .accelerator = options.accelerator,
                             .guest_system = [this] { return booter.system(); }},
-                           *network, store)) {}
+                           *network, store)) {
+  if (options.fleet != nullptr) options.fleet->upload_from(store);
+}
 
 }  // namespace tercet::sandbox

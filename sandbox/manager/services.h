@@ -19,7 +19,8 @@ struct Services {
   Fd folder_lock;
   const ManagerOptions options;
   Admission admission;
-  Catalog catalog;
+  std::unique_ptr<Catalog> own_catalog;  // unless it is a fleet's
+  Catalog& catalog;
   LayerStore store;
   Booter booter;
   std::unique_ptr<Network> network;
@@ -28,6 +29,10 @@ struct Services {
   std::mutex naming;                  // held from reading a built template's entries to changing them
   std::atomic<std::uint64_t> crashes = 0;
 };
+
+// Fault::conflict if it is in use. The folder of a single server and that of a fleet's member are not interchangeable.
+Fd lock_state_folder(const std::filesystem::path& state, bool for_member);
+inline constexpr const char* kMemberFile = "member1";  // the digit is the version of a member's folder
 
 void check_shape(const Shape& shape);
 

@@ -94,8 +94,7 @@ SourceRecord Templates::repair(const SourceRecord& damaged) {
 }
 
 std::shared_ptr<Layer> Templates::image_layer(const Image& image, const Progress& progress) {
-  for (const SourceRecord& source : services_.catalog.sources(true)) {
-    if (source.image_digest != image.digest) continue;
+  for (const SourceRecord& source : services_.catalog.sources_with(SourceField::image_digest, image.digest)) {
     try {
       std::shared_ptr<Layer> layer = services_.store.open(source.image_layer);
       layer->verify(0, layer->size());
@@ -125,8 +124,8 @@ SourceRecord Templates::boot_and_store(SourceRecord source, const Image& image, 
 
   if (source.info.id.empty()) {  // it becomes the default of the builds of that name, even of one that is under way
     source.info.id = derived_id('t', source.info.name);
-    for (const SourceRecord& tag : services_.catalog.sources())
-      if (tag.info.build.name == source.info.name) source.info.id = tag.info.template_id();
+    for (const SourceRecord& tag : services_.catalog.sources_with(SourceField::build_name, source.info.name))
+      source.info.id = tag.info.template_id();
   }
   source.info.created_at = std::chrono::system_clock::now();
   services_.catalog.put({source}, stored);

@@ -11,16 +11,27 @@
 
 namespace tercet::sandbox {
 
-Uploads::Uploads(std::filesystem::path folder, std::filesystem::path scratch)
-    : folder_(std::move(folder)), scratch_(std::move(scratch)) {}
+Uploads::Uploads(std::filesystem::path folder, std::filesystem::path scratch, std::shared_ptr<Bucket> bucket)
+    : folder_(std::move(folder)), scratch_(std::move(scratch)), bucket_(std::move(bucket)) {}
 
 std::filesystem::path Uploads::path_of(const std::string& hash) const {
   if (!is_files_hash(hash)) throw Error(Fault::invalid, "the files' hash must be 64 lower-case hex digits");
   return folder_ / hash;
 }
 
+bool Uploads::has(const std::string& hash) const {
+  return bucket_ ? bucket_->has(kUploadsInBucket + path_of(hash).filename().string()) : find(hash).has_value();
+}
+
 std::optional<std::filesystem::path> Uploads::find(const std::string& hash) const {
   std::filesystem::path path = path_of(hash);
+  if (bucket_) {
+    const ScratchFolder scratch(scratch_);
+    const std::filesystem::path draft = scratch.path / "upload";
+    if (!bucket_->get_file(kUploadsInBucket + hash, open_file(draft, O_RDWR | O_CREAT).get())) return std::nullopt;
+    make_folder(folder_);
+    checked(rename(draft.c_str(), path.c_str()), "store an upload");
+  }
   if (utimensat(AT_FDCWD, path.c_str(), nullptr, 0) < 0) return std::nullopt;
   return path;
 }
@@ -29,7 +40,7 @@ void Uploads::add(const std::string& hash, const std::function<std::size_t(std::
   const std::filesystem::path path = path_of(hash);
   const ScratchFolder scratch(scratch_);
   const std::filesystem::path draft = scratch.path / "upload";
-  const Fd file = open_file(draft, O_WRONLY | O_CREAT);
+  const Fd file = open_file(draft, O_RDWR | O_CREAT);
   std::string block(std::size_t{256} << 10, '\0');
   std::uint64_t total = 0;
   for (std::size_t count = read(block); count > 0; count = read(block)) {
@@ -38,12 +49,17 @@ void Uploads::add(const std::string& hash, const std::function<std::size_t(std::
     write_all(file.get(), {block.data(), count});
   }
   read_copy_archive(draft, kMaxUploadBytes, [](const CopiedEntry&, TarReader&) {});
+  if (bucket_) {
+    bucket_->put_file(kUploadsInBucket + hash, file.get());
+    return;
+  }
   checked(fsync(file.get()), "write an upload");
   make_folder(folder_);
   checked(rename(draft.c_str(), path.c_str()), "store an upload");
 }
 
 void Uploads::remove_unused(std::chrono::hours age) const {
+  if (bucket_) age = std::chrono::hours(1);  // these are only copies, for the step that is running
   std::error_code gone;
   for (const auto& file : std::filesystem::directory_iterator(folder_, gone)) {
     const auto used = file.last_write_time(gone);

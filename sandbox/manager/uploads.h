@@ -7,16 +7,20 @@
 #include <string>
 
 #include "manager/sandbox_info.h"
+#include "remote/bucket.h"
 
 namespace tercet::sandbox {
 
+inline constexpr const char* kUploadsInBucket = "uploads/";
 inline constexpr std::uint64_t kMaxUploadBytes = std::uint64_t{32} << 30;
 
-// The archives that COPY steps unpack, under the hashes that their senders chose. Thread-safe.
+// The archives that COPY steps unpack, under the hashes that their senders chose. With a bucket they are kept
+// there, since the member that receives one may not be the one that builds. Thread-safe.
 class Uploads {
  public:
-  Uploads(std::filesystem::path folder, std::filesystem::path scratch);
+  Uploads(std::filesystem::path folder, std::filesystem::path scratch, std::shared_ptr<Bucket> bucket = nullptr);
 
+  bool has(const std::string& hash) const;
   std::optional<std::filesystem::path> find(const std::string& hash) const;  // counts as a use
   // Takes what `read` gives until it gives nothing. An archive that is unfit is refused, and replaces none.
   void add(const std::string& hash, const std::function<std::size_t(std::span<char>)>& read) const;
@@ -27,6 +31,7 @@ class Uploads {
 
   std::filesystem::path folder_;
   std::filesystem::path scratch_;
+  std::shared_ptr<Bucket> bucket_;
 };
 
 }  // namespace tercet::sandbox

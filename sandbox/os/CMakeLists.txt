@@ -1,1 +1,1 @@
-tercet_sandbox_part(os SOURCES unix_socket.cpp LIBRARIES tercet_common)
+tercet_sandbox_part(os SOURCES tcp_socket.cpp unix_socket.cpp LIBRARIES tercet_common)

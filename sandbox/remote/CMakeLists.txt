@@ -3,5 +3,5 @@ find_package(EXPAT REQUIRED)
 
 tercet_sandbox_part(
   remote
-  SOURCES bucket.cpp bucket_address.cpp http_client.cpp xml.cpp
+  SOURCES bucket.cpp bucket_address.cpp etcd.cpp http_client.cpp xml.cpp
   LIBRARIES tercet_common_http tercet_sandbox_os CURL::libcurl EXPAT::EXPAT)

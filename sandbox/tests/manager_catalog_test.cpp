@@ -2,7 +2,7 @@
 
 #include "common/scratch_folder.h"
 #include "common/tests/expect_fault.h"
-#include "manager/catalog.h"
+#include "manager/local_catalog.h"
 
 namespace tercet::sandbox {
 namespace {
@@ -22,7 +22,7 @@ class Catalogs : public testing::Test {
 };
 
 TEST_F(Catalogs, AStaleGenerationIsRefused) {
-  Catalog catalog(file);
+  LocalCatalog catalog(file);
   const StoredSnapshot head = snapshot_of("a");
   SandboxRecord record{.info = {.id = "i1"}, .head = head.id};
   catalog.put(record, Sync::later, &head);
@@ -33,7 +33,7 @@ TEST_F(Catalogs, AStaleGenerationIsRefused) {
 }
 
 TEST_F(Catalogs, LayersAreReferencedForAsLongAsAnythingNeedsThem) {
-  Catalog catalog(file);
+  LocalCatalog catalog(file);
   const StoredSnapshot first = snapshot_of("a");
   const StoredSnapshot second = snapshot_of("b");
   SandboxRecord record{.info = {.id = "i1"}, .head = first.id};
@@ -55,30 +55,30 @@ TEST_F(Catalogs, LayersAreReferencedForAsLongAsAnythingNeedsThem) {
 TEST_F(Catalogs, OnlyABuildRaisesTheVersion) {
   const StoredSnapshot head = snapshot_of("a");
   const auto version = [&] { return Database(file).query("PRAGMA user_version").at(0).at(0); };
-  Catalog(file).put({{.info = {.id = "t1"}}}, head);
+  LocalCatalog(file).put({{.info = {.id = "t1"}}}, head);
   EXPECT_EQ(version(), "1");
-  Catalog(file).put({{.info = {.id = "t1", .build = {"t1"}}}, {.info = {.id = "c1", .build = {"t1"}}}}, head);
+  LocalCatalog(file).put({{.info = {.id = "t1", .build = {"t1"}}}, {.info = {.id = "c1", .build = {"t1"}}}}, head);
   EXPECT_EQ(version(), "2");
-  EXPECT_EQ(Catalog(file).sources().size(), 1);
-  EXPECT_EQ(Catalog(file).sources(true).size(), 2);
+  EXPECT_EQ(LocalCatalog(file).sources().size(), 1);
+  EXPECT_EQ(LocalCatalog(file).sources(true).size(), 2);
 }
 
 TEST_F(Catalogs, ADamagedRecordIsLeftOutAndKeepsItsLayers) {
   const StoredSnapshot head = snapshot_of("a");
   SandboxRecord record{.info = {.id = "i1"}, .head = head.id};
-  Catalog(file).put(record, Sync::now, &head);
+  LocalCatalog(file).put(record, Sync::now, &head);
   Database(file).script("UPDATE sandboxes SET record = replace(record, 'running', 'paused')");
-  Catalog catalog(file);
+  LocalCatalog catalog(file);
   EXPECT_TRUE(catalog.sandboxes().empty());
   EXPECT_EQ(catalog.referenced_layers(), head.layers);
 }
 
 TEST_F(Catalogs, ANewerFormatOrAnotherFileIsRefusedUntouched) {
   Database(file).script("PRAGMA user_version = 3");
-  expect_fault(Fault::corrupt, "version 3", [&] { Catalog{file}; });
+  expect_fault(Fault::corrupt, "version 3", [&] { LocalCatalog{file}; });
   const std::string text(5000, 'x');
   replace_file(file, text);
-  expect_fault(Fault::corrupt, "not a database", [&] { Catalog{file}; });
+  expect_fault(Fault::corrupt, "not a database", [&] { LocalCatalog{file}; });
   EXPECT_EQ(read_file(file), text);
 }
 

@@ -9,6 +9,7 @@ import struct
 import subprocess
 from pathlib import Path
 
+import fleet
 import pytest
 from harness import PROGRAM, ROOT, Server
 
@@ -78,6 +79,18 @@ def state_with_base(tmp_path_factory):
     first.close()
     yield first.state
     shutil.rmtree(first.state)
+
+
+@pytest.fixture(scope="session")
+def site(tmp_path_factory):
+    """etcd and S3, for any number of fleets."""
+    if reason := fleet.obstacle():
+        pytest.skip(reason)
+    shared = fleet.Site(tmp_path_factory.mktemp("site"))
+    try:
+        yield shared.start()
+    finally:
+        shared.close()
 
 
 @pytest.fixture

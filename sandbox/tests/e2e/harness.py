@@ -48,6 +48,9 @@ def is_alive(pid):
 class Server:
     """Keeps its port over restarts. `popen` goes to subprocess.Popen, as in user=65534 or env={...}."""
 
+    host = "127.0.0.1"
+    launcher = ()  # the words before the program
+
     def __init__(self, state, *flags, program=PROGRAM, **popen):
         self.state = Path(state)
         self.flags = [str(flag) for flag in flags]
@@ -59,9 +62,9 @@ class Server:
 
     def start(self):
         spares = [] if "--spare-machines" in self.flags else ["--spare-machines", "0"]
-        listen = ["--listen", f"127.0.0.1:{self.port}", "--state", self.state]
+        listen = ["--listen", f"{self.host}:{self.port}", "--state", self.state]
         with self.log_path.open("a") as log:
-            command = [self.program, "serve", "--json", *listen, *spares, *self.flags]
+            command = [*self.launcher, self.program, "serve", "--json", *listen, *spares, *self.flags]
             self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True, **self.popen)
         text = ""
         while not text.rstrip().endswith("}"):

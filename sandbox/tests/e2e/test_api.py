@@ -79,7 +79,7 @@ def test_every_operation_answers_as_the_contract_says(api):
     def call(method, path, name="", body=None, item="", **query):
         untried.discard((method, path))
         data = {"content" if isinstance(body, bytes) else "json": body}
-        reply = api.request(method, path.format(id=name, build=item, hash=item), **data, params=query)
+        reply = api.request(method, path.format(id=name, build=item, hash=item, member=item), **data, params=query)
         promise = CONTRACT["paths"][path][method]["responses"].get(str(reply.status_code))
         assert promise, (method, path, reply.text)
         promise = CONTRACT["components"]["responses"].get(promise.get("$ref", "").split("/")[-1], promise)
@@ -125,6 +125,8 @@ def test_every_operation_answers_as_the_contract_says(api):
     call("delete", "/templates/tags", body={"name": "contract", "tags": ["default"]})
     assert [tag["tag"] for tag in call("get", "/templates/{id}/tags", built)] == ["v1"]
     assert [build["status"] for build in call("get", "/templates/{id}/builds", built)] == ["ready", "error"]
+    for method in "post", "delete":
+        assert "no member of a fleet" in call(method, "/tercet/members/{member}/drain", item="tercet")["message"]
     for method, path in sorted(untried):
         if method == "get":
             assert call(method, path, one), path

@@ -22,6 +22,7 @@ enum VmmDescriptor : std::uint8_t {
   kTapFd,
   kGuardLibraryFd,
   kGuardRulesFd,
+  kTetherFd,
   kVmmDescriptorCount,
 };
 

@@ -11,6 +11,7 @@
 #include <sstream>
 
 #include "common/error.h"
+#include "os/tether.h"
 #include "os/unix_socket.h"
 #include "vm/qemu/preload.h"
 
@@ -144,9 +145,12 @@ void QemuMachine::launch(Start start, const GuestSystem* system) {
   Fd mapper = connect_to(folder_ / "mapper", SOCK_SEQPACKET);
   Fd qmp = connect_to(folder_ / "qmp");
   agent_ = connect_to(folder_ / "agent");
+  const Fd tether = open_tether(host_.machines.parent_path());
+  if (tether) vmm.descriptors[kTetherFd] = tether.get();
   process_ = spawn(vmm);
   given.clear();
   try {
+    tie_tether(tether, process_.pid());
     folder_.record(process_, slot_->number(), kind_);
     take_control(std::move(qmp), std::move(mapper));
     // The dynamic linker only warns about a library that it cannot preload, and the guest would be unguarded.

@@ -1,4 +1,4 @@
-#include "manager/catalog.h"
+#include "manager/local_catalog.h"
 
 #include <spdlog/spdlog.h>
 
@@ -56,7 +56,7 @@ SourceRecord source_of_row(const Database::Row& row) {
 
 }  // namespace
 
-Catalog::Catalog(const std::filesystem::path& file, bool must_exist) : database_(file) {
+LocalCatalog::LocalCatalog(const std::filesystem::path& file, bool must_exist) : database_(file) {
   const std::string version = database_.query("PRAGMA user_version").at(0).at(0);
   if (version == "0" && must_exist)
     throw Error(Fault::corrupt,
@@ -68,7 +68,7 @@ Catalog::Catalog(const std::filesystem::path& file, bool must_exist) : database_
   database_.script(kTriggers);
 }
 
-std::vector<SandboxRecord> Catalog::sandboxes(std::set<std::string>* damaged) {
+std::vector<SandboxRecord> LocalCatalog::sandboxes(std::set<std::string>* damaged) {
   const std::scoped_lock lock(mutex_);
   std::vector<SandboxRecord> records;
   for (const auto& row :
@@ -84,7 +84,7 @@ std::vector<SandboxRecord> Catalog::sandboxes(std::set<std::string>* damaged) {
   return records;
 }
 
-std::vector<SourceRecord> Catalog::sources(bool with_cached_steps) {
+std::vector<SourceRecord> LocalCatalog::sources(bool with_cached_steps) {
   const std::scoped_lock lock(mutex_);
   std::vector<SourceRecord> records;
   for (const auto& row : database_.query(
@@ -94,7 +94,13 @@ std::vector<SourceRecord> Catalog::sources(bool with_cached_steps) {
   return records;
 }
 
-std::optional<SourceRecord> Catalog::find_source(const std::string& id_or_name) {
+std::vector<SourceRecord> LocalCatalog::sources_with(SourceField field, const std::string& value) {
+  std::vector<SourceRecord> records = sources(true);
+  std::erase_if(records, [&](const SourceRecord& record) { return value.empty() || record.value_of(field) != value; });
+  return records;
+}
+
+std::optional<SourceRecord> LocalCatalog::find_source(const std::string& id_or_name) {
   const std::scoped_lock lock(mutex_);
   const auto rows = database_.query(
       "SELECT id, snapshot, record, checksum FROM sources WHERE id = ?1 OR name = ?1 ORDER BY id = ?1 DESC",
@@ -104,14 +110,14 @@ std::optional<SourceRecord> Catalog::find_source(const std::string& id_or_name) 
   return source_of_row(rows[0]);
 }
 
-void Catalog::insert(const StoredSnapshot& snapshot) {
+void LocalCatalog::insert(const StoredSnapshot& snapshot) {
   if (!database_.query("SELECT 1 FROM snapshots WHERE id = ?", {snapshot.id}).empty()) return;
   database_.query("INSERT INTO snapshots VALUES (?, ?)", {snapshot.id, snapshot.manifest});
   for (const std::string& layer : snapshot.layers)
     database_.query("INSERT INTO snapshot_layers VALUES (?, ?)", {snapshot.id, layer});
 }
 
-void Catalog::insert(const SourceRecord& source) {
+void LocalCatalog::insert(const SourceRecord& source) {
   const std::string text = encode_record(source);
   // A release that reads only version 1 would take a built template for a bare image, and might replace it with one.
   if (!source.info.build.template_id.empty()) database_.script("PRAGMA user_version = 2");
@@ -123,7 +129,7 @@ void Catalog::insert(const SourceRecord& source) {
   database_.query("UPDATE sources SET name = ? WHERE id = ?", {source.info.name, source.info.id});
 }
 
-void Catalog::put(SandboxRecord& record, Sync sync, const StoredSnapshot* head, const SourceRecord* source) {
+void LocalCatalog::put(SandboxRecord& record, Sync sync, const StoredSnapshot* head, const SourceRecord* source) {
   const std::string text = encode_record(record);
   const std::string checksum = row_checksum(record.head, text);
   const std::string generation = std::to_string(record.generation);
@@ -141,7 +147,7 @@ void Catalog::put(SandboxRecord& record, Sync sync, const StoredSnapshot* head, 
   ++record.generation;
 }
 
-void Catalog::put(std::vector<SourceRecord> sources, const StoredSnapshot& snapshot) {
+void LocalCatalog::put(std::vector<SourceRecord> sources, const StoredSnapshot& snapshot) {
   const std::scoped_lock lock(mutex_);
   database_.transaction(Sync::now, [&] {
     for (SourceRecord& source : sources) {
@@ -154,19 +160,19 @@ void Catalog::put(std::vector<SourceRecord> sources, const StoredSnapshot& snaps
 }
 
 // Removals are synced because layers are collected after them.
-void Catalog::remove_sandbox(const std::string& id) {
+void LocalCatalog::remove_sandbox(const std::string& id, const std::string& /*ending*/) {
   const std::scoped_lock lock(mutex_);
   database_.transaction(Sync::now, [&] { database_.query("DELETE FROM sandboxes WHERE id = ?", {id}); });
 }
 
-void Catalog::remove_sources(const std::vector<std::string>& ids) {
+void LocalCatalog::remove_sources(const std::vector<std::string>& ids) {
   const std::scoped_lock lock(mutex_);
   database_.transaction(Sync::now, [&] {
     for (const std::string& id : ids) database_.query("DELETE FROM sources WHERE id = ?", {id});
   });
 }
 
-StoredSnapshot Catalog::open(const std::string& snapshot, LayerStore& store) {
+StoredSnapshot LocalCatalog::open(const std::string& snapshot, LayerStore& store) {
   std::unique_lock lock(mutex_);
   auto rows = database_.query("SELECT manifest FROM snapshots WHERE id = ?", {snapshot});
   lock.unlock();
@@ -174,16 +180,18 @@ StoredSnapshot Catalog::open(const std::string& snapshot, LayerStore& store) {
   return open_snapshot(snapshot, std::move(rows[0][0]), store);
 }
 
-std::set<std::string> Catalog::referenced_layers() {
+std::set<std::string> LocalCatalog::referenced_layers() {
   const std::scoped_lock lock(mutex_);
   std::set<std::string> layers;
   for (auto& row : database_.query("SELECT DISTINCT layer FROM snapshot_layers")) layers.insert(std::move(row[0]));
   return layers;
 }
 
-std::int64_t Catalog::revision() {
-  const std::scoped_lock lock(mutex_);
-  return database_.total_changes();
+void LocalCatalog::collect_layers(LayerStore& store) {
+  std::unique_lock lock(mutex_);
+  const std::int64_t changes = database_.total_changes();
+  lock.unlock();
+  if (changes != collected_at_ && !store.collect([&] { return referenced_layers(); })) collected_at_ = changes;
 }
 
 }  // namespace tercet::sandbox

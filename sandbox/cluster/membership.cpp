@@ -1,0 +1,124 @@
+#include "cluster/membership.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+
+#include "common/error.h"
+#include "os/nap.h"
+
+namespace tercet::sandbox {
+
+Membership::Membership(Etcd& etcd, const Charter& charter, const std::filesystem::path& state,
+                       std::chrono::seconds lease, Member self)
+    : etcd_(etcd), charter_(charter), state_(state), lease_(lease), id_(self.id), watchdog_(state) {
+  description_ = encode_member(self);
+  members_.push_back(std::move(self));
+  join();
+  thread_ = std::jthread([this](const std::stop_token& stop) { keep_renewing(stop); });
+}
+
+Membership::~Membership() {
+  thread_ = {};
+  try {
+    if (for_each_vmm(state_, [](const std::string&, const Process&) {}) == 0) etcd_.revoke(lease_id_);
+  } catch (const std::exception& error) {
+    spdlog::warn("the others take this member's sandboxes only when its lease ends: {}", error.what());
+  }
+}
+
+void Membership::join() {
+  const Uptime asked_at = host_uptime();
+  const std::int64_t lease = etcd_.grant(lease_);
+  std::unique_lock view(view_);
+  const std::vector joining{Etcd::put(lease_key(id_), "", lease), Etcd::put(description_key(id_), description_)};
+  view.unlock();
+  const Etcd::Outcome outcome = etcd_.transact({charter_.stands}, joining);
+  if (!outcome.held) throw Error(Fault::corrupt, "etcd has lost the fleet's data. Restore it from a backup");
+  lease_id_ = lease;
+  const std::scoped_lock lock(fence_);
+  term_ = outcome.revision;
+  renewed_at_ = asked_at;
+}
+
+void Membership::renew() {
+  const Uptime asked_at = host_uptime();
+  if (etcd_.renew(lease_id_, std::chrono::milliseconds(lease_) / 5) < lease_) {
+    spdlog::warn("this member's lease has lapsed, so it joins the fleet again");
+    join();
+    return;
+  }
+  const std::scoped_lock lock(fence_);
+  renewed_at_ = asked_at;
+  extend();
+}
+
+void Membership::confirm(std::int64_t term) {
+  const std::scoped_lock lock(fence_);
+  if (term != term_) return;
+  sure_until_ = Uptime();
+  confirmed_term_ = term;
+  extend();
+}
+
+void Membership::extend() {
+  if (!is_confirmed()) return;
+  watchdog_.allow_until(renewed_at_ + Uptime(lease_) * 4 / 5);
+  if (!is_sure()) sure_since_ = host_uptime();
+  sure_until_ = renewed_at_ + Uptime(lease_) * 3 / 5;
+}
+
+void Membership::keep_renewing(const std::stop_token& stop) {
+  for (bool failing = false; nap(stop, std::chrono::milliseconds(lease_) / (failing ? 30 : 6));) {
+    try {
+      renew();
+      if (std::exchange(failing, false)) spdlog::info("this member has a lease again");
+    } catch (const std::exception& error) {
+      if (!std::exchange(failing, true))
+        spdlog::error("cannot renew this member's lease, so its guests are frozen before it ends: {}", error.what());
+    }
+  }
+}
+
+void Membership::publish(const Member& self) {
+  std::string description = encode_member(self);
+  std::unique_lock lock(view_);
+  if (description == description_) return;
+  lock.unlock();
+  if (!etcd_.transact({is_same_term()}, {Etcd::put(description_key(id_), description)}).held) return;
+  lock.lock();
+  description_ = std::move(description);
+}
+
+std::vector<Member> Membership::refresh() {
+  std::vector<Member> members;
+  std::set<std::string> leases;
+  etcd_.scan("members/", [&](const Etcd::Entry& entry) {
+    if (entry.key.ends_with("/description"))
+      members.push_back(decode_member(entry.value));
+    else
+      leases.insert(entry.key);
+  });
+  for (Member& member : members)
+    if (!leases.contains(lease_key(member.id))) member.state = MemberState::gone;
+  const std::scoped_lock lock(view_);
+  return members_ = std::move(members);
+}
+
+std::vector<Member> Membership::members() const {
+  const std::scoped_lock lock(view_);
+  return members_;
+}
+
+std::optional<Member> Membership::find(const std::string& member) const {
+  const std::scoped_lock lock(view_);
+  const auto found = std::ranges::find(members_, member, &Member::id);
+  return found != members_.end() && found->state != MemberState::gone ? std::optional(*found) : std::nullopt;
+}
+
+void Membership::count_placed(const std::string& member) {
+  const std::scoped_lock lock(view_);
+  if (const auto found = std::ranges::find(members_, member, &Member::id); found != members_.end()) ++found->running;
+}
+
+}  // namespace tercet::sandbox
