@@ -8,6 +8,13 @@
 #include "os/nap.h"
 
 namespace tercet::sandbox {
+namespace {
+
+void count_one_more(std::vector<Member>& members, const std::string& id) {
+  if (const auto found = std::ranges::find(members, id, &Member::id); found != members.end()) ++found->running;
+}
+
+}  // namespace
 
 Membership::Membership(Etcd& etcd, const Charter& charter, const std::filesystem::path& state,
                        std::chrono::seconds lease, Member self)
@@ -80,6 +87,12 @@ void Membership::keep_renewing(const std::stop_token& stop) {
   }
 }
 
+// Each member reads what every other has written, so a large fleet does it less often.
+std::chrono::milliseconds Membership::report_interval() const {
+  const std::scoped_lock lock(view_);
+  return std::max<std::size_t>(members_.size(), 20) * std::chrono::milliseconds(50);
+}
+
 void Membership::publish(const Member& self) {
   std::string description = encode_member(self);
   std::unique_lock lock(view_);
@@ -101,7 +114,10 @@ std::vector<Member> Membership::refresh() {
   });
   for (Member& member : members)
     if (!leases.contains(lease_key(member.id))) member.state = MemberState::gone;
+  const Deadline reported = Clock::now() - 2 * report_interval();
   const std::scoped_lock lock(view_);
+  while (!placed_.empty() && placed_.front().first < reported) placed_.pop_front();
+  for (const auto& [time, member] : placed_) count_one_more(members, member);
   return members_ = std::move(members);
 }
 
@@ -118,7 +134,8 @@ std::optional<Member> Membership::find(const std::string& member) const {
 
 void Membership::count_placed(const std::string& member) {
   const std::scoped_lock lock(view_);
-  if (const auto found = std::ranges::find(members_, member, &Member::id); found != members_.end()) ++found->running;
+  placed_.emplace_back(Clock::now(), member);
+  count_one_more(members_, member);
 }
 
 }  // namespace tercet::sandbox

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <deque>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -40,11 +41,12 @@ class Membership {
   bool is_settled() const { return is_sure() && host_uptime() > sure_since_.load() + lease_ / 2; }
   std::chrono::seconds lease() const { return lease_; }
 
+  std::chrono::milliseconds report_interval() const;
   void publish(const Member& self);  // if it has changed
   std::vector<Member> refresh();     // those that are gone too, until their sandboxes have been taken
   std::vector<Member> members() const;
   std::optional<Member> find(const std::string& member) const;  // unless it is gone
-  void count_placed(const std::string& member);                 // until the next refresh
+  void count_placed(const std::string& member);                 // until its own report can be expected to show it
 
  private:
   void join();
@@ -70,6 +72,7 @@ class Membership {
   mutable std::mutex view_;  // guards this group
   std::string description_;
   std::vector<Member> members_;
+  std::deque<std::pair<Deadline, std::string>> placed_;  // the oldest first
 
   std::jthread thread_;
 };

@@ -22,7 +22,7 @@ Steward::Steward(Membership& membership, FleetCatalog& catalog, Custody& custody
       collector_(std::move(collector)),
       describe_(std::move(describe)) {
   report();
-  const Interval often = [this] { return report_interval(); };
+  const Interval often = [this] { return membership_.report_interval(); };
   repeat("settle what is this member's", [] { return kReconcileInterval; }, [this](const auto&) { reconcile(); });
   repeat("report to the fleet", often, [this](const auto&) { report(); });
   repeat("move sandboxes", often, [this](const auto& stop) { move_sandboxes(stop); });
@@ -41,11 +41,6 @@ void Steward::repeat(const char* what, Interval interval, std::function<void(con
       }
     }
   });
-}
-
-// Each member reads what every other has written, so a large fleet does it less often.
-std::chrono::milliseconds Steward::report_interval() const {
-  return std::max<std::size_t>(membership_.members().size(), 20) * std::chrono::milliseconds(50);
 }
 
 void Steward::report() {

@@ -23,7 +23,6 @@ class Steward {
  private:
   using Interval = std::function<std::chrono::milliseconds()>;
   void repeat(const char* what, Interval interval, std::function<void(const std::stop_token&)> duty);
-  std::chrono::milliseconds report_interval() const;
   void reconcile();
   void move_sandboxes(const std::stop_token& stop);
   void collect(const std::stop_token& stop);

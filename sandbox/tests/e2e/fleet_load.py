@@ -31,15 +31,16 @@ class Heartbeats:
         self.socket.close()
 
     def listen(self):
-        while (datagram := self.socket.recvfrom(100))[0]:
-            self.heard[datagram[0].decode().strip()].append(datagram[1][0])
+        while (datagram := self.socket.recvfrom(1000))[0]:
+            self.heard[datagram[0].decode().split()[-1]].append(datagram[1][0])
 
     def start_in(self, member):
         """A new sandbox that beats, with a snapshot to come back from."""
         sandbox = member.create_here()
-        target = "/dev/udp/{}/{}".format(*self.socket.getsockname())
-        loop = f"mkfifo never; while :; do echo {sandbox.sandbox_id} >{target}; read -t 0.05 <>never; done"
-        background(sandbox, loop).disconnect()
+        relay = "syslogd -R {}:{}; until [ -S /dev/log ]; do usleep 50000; done".format(*self.socket.getsockname())
+        background(
+            sandbox, f"{relay}; while :; do echo {sandbox.sandbox_id}; usleep 200000; done | logger"
+        ).disconnect()
         eventually(lambda: self.places(sandbox))
         sandbox.create_snapshot()
         return sandbox
@@ -55,7 +56,7 @@ class Heartbeats:
 class Load:
     """A sandbox on each member counts, in its memory and on its disk, and is paused or snapshotted after each step.
 
-    Every request goes to any member, and may fail. A count that was acknowledged as stored must never be undone.
+    Each step goes through any member, and may fail. A count that was acknowledged as stored must never be undone.
     """
 
     PLACES = ("/dev/shm/count", "/count")
@@ -99,14 +100,14 @@ class Load:
 
     def work(self, name, chance):
         def send(method, path, headers, **options):
-            reply = self.client.request(method, chance.choice(self.members).url + path, headers=headers, **options)
+            reply = self.client.request(method, member.url + path, headers=headers, **options)
             assert reply.status_code not in (404, 500), reply.text
             return reply.raise_for_status()
 
         control = {"X-API-Key": self.members[0].key}
         guest = {"E2b-Sandbox-Id": name, "X-Access-Token": self.tokens[name]}
         while not self.ending:
-            count = self.stored[name]
+            count, member = self.stored[name], chance.choice(self.members)
             try:
                 send("POST", f"/sandboxes/{name}/connect", control, json={"timeout": 600})
                 for place in self.PLACES:

@@ -3,28 +3,39 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
 import pytest
-from e2b import SandboxException, Template
+from e2b import Template
 from fleet import Fleet
 from fleet_load import Heartbeats, Load
 from harness import PATIENCE_S, PROGRAM, background, eventually, output
-from test_proxy import GUEST_SERVER
-from websockets.sync.client import connect
+from image_building import busybox_entries, entry, folder, write_layout
+
+# Accepts any upgrade, and then echoes the request's head and all that follows.
+ECHO_SERVER = rb"""#!/bin/sh
+printf 'HTTP/1.1 101 OK\r\nConnection: Upgrade\r\nUpgrade: echo\r\n\r\n'
+exec cat
+"""
 
 
 @pytest.fixture(scope="module")
-def trio(site):
-    shared = Fleet(site)
+def trio(site, tmp_path_factory):
+    """Its `base` is small, since storing Debian would take SeaweedFS longer than the tests."""
+    tools = busybox_entries("sh", "cat", "logger", "nc", "printf", "seq", "sleep", "syslogd", "usleep")
+    files = [*tools, entry("echo-server", ECHO_SERVER), folder("tmp")]
+    image = write_layout(tmp_path_factory.mktemp("image"), [files], Env=["PATH=/bin"], WorkingDir="/tmp")
+    shared = Fleet(site, "--local-images", "--memory", 128)
     try:
         for _ in range(3):
             shared.join()
         shared.await_whole()
-        shared.members[0].create_here().kill()
+        pulled = shared.members[0].cli("pull", image, "--name", "base")
+        assert pulled.returncode == 0, pulled.stderr
         yield shared
     finally:
         shared.close()
@@ -78,16 +89,18 @@ def test_any_member_answers_for_any_sandbox(fleet):
     assert httpx.get(sandbox.download_url("data"), timeout=PATIENCE_S).content == data
     assert output(sandbox, "seq 20000").split() == [str(n) for n in range(1, 20001)]
 
-    sandbox.files.write("server.py", GUEST_SERVER)
-    background(sandbox, "python3 server.py").disconnect()
-    headers = {"E2b-Sandbox-Id": made.sandbox_id, "E2b-Sandbox-Port": "8000"}
-    seen = eventually(lambda: (r := httpx.get(f"{c.url}/headers", headers=headers, timeout=60)).is_success and r.text)
-    assert "tercet-fleet" not in seen.lower()
-    with connect(
-        c.url.replace("http", "ws") + "/socket", additional_headers=headers, open_timeout=PATIENCE_S
-    ) as socket:
-        socket.send("through two members")
-        assert socket.recv() == "through two members"
+    background(sandbox, "nc -ll -p 8000 -e /bin/sh /echo-server").disconnect()
+    with socket.create_connection((c.host, c.port), PATIENCE_S) as raw, raw.makefile("rb") as heard:
+        head = (
+            f"GET / HTTP/1.1\r\nHost: 8000-{made.sandbox_id}.localhost\r\nConnection: Upgrade\r\nUpgrade: echo\r\n\r\n"
+        )
+        raw.sendall(head.encode())
+        answer, seen = (b"".join(iter(heard.readline, b"\r\n")) for _ in range(2))
+        assert answer.startswith(b"HTTP/1.1 101")
+        assert seen.startswith(b"GET / ")
+        assert b"tercet-fleet" not in seen.lower()
+        raw.sendall(b"through two members\n")
+        assert heard.readline() == b"through two members\n"
 
     other = c.create_here()
     listed = {each["sandboxID"]: each["clientID"] for each in b.request("GET", "/v2/sandboxes")[1]}
@@ -274,8 +287,8 @@ def test_a_commit_with_a_stale_epoch_is_refused(fleet):
     etcd.call("kv/put", key=fleet.key(f"sandboxes/{sandbox.sandbox_id}"), value=taken.encode())
     etcd.call("kv/deleterange", key=fleet.key(f"wards/{a.id}/{sandbox.sandbox_id}"))
     etcd.call("kv/put", key=fleet.key(f"wards/{b.id}/{sandbox.sandbox_id}"))
-    with pytest.raises(SandboxException, match="epoch 1 is stale"):
-        sandbox.pause()
+    status, error = a.request("POST", f"/sandboxes/{sandbox.sandbox_id}/pause")
+    assert (status, "epoch 1 is stale" in error["message"]) == (503, True)
     assert fleet.stored("sandboxes/")[sandbox.sandbox_id] == taken
     eventually(lambda: not a.vmms())
 
@@ -303,8 +316,8 @@ def test_a_member_that_does_not_fit_is_told_why(fleet, tmp_path, flags, words):
         "single": tmp_path / "single",
         "member": fleet.members[0].state,
     }
-    given = {"--state": tmp_path / "new", "--etcd": fleet.etcd_url, "--s3": fleet.s3_url, "--spare-machines": "0"}
-    given |= {"--listen": "127.0.0.1:0", flags[0]: flags[1].format(**names)}
+    given = {"--state": tmp_path / "new", "--etcd": fleet.etcd_url, "--s3": fleet.s3_url, "--memory": "128"}
+    given |= {"--listen": "127.0.0.1:0", "--spare-machines": "0", flags[0]: flags[1].format(**names)}
     command = [*fleet.members[0].launcher, PROGRAM, "serve", *(word for pair in given.items() for word in pair)]
     environment = {**os.environ, **fleet.site.s3.environment}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=PATIENCE_S, check=False)
