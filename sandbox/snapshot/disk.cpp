@@ -1,6 +1,7 @@
 #include "snapshot/disk.h"
 
 #include <fcntl.h>
+#include <spdlog/spdlog.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -20,6 +21,9 @@ using LogBytes = std::array<char, sizeof(LogRecord)>;
 
 constexpr const char* kLogExtension = ".log1";  // the digit is the format's version
 constexpr const char* kDataExtension = ".data";
+constexpr std::chrono::milliseconds kReadAgainAfter{500};
+
+bool may_pass(const Error& error) { return error.fault() == Fault::unavailable || error.fault() == Fault::no_space; }
 
 }  // namespace
 
@@ -55,11 +59,46 @@ void Disk::recover(std::uint64_t generation) {
   frozen_.push_back({.number = generation, .layer = layer});
 }
 
-void Disk::read(std::span<char> into, std::uint64_t start) const {
+void Disk::read(std::span<char> into, std::uint64_t start, const std::stop_token& stop) const {
   std::unique_lock lock(mutex_);
-  const std::vector<Extent> slice = view_.slice({start, into.size()});
-  lock.unlock();
-  read_extents(slice, into, start);
+  const auto self = reads_.try_emplace(next_read_++).first;
+  std::exception_ptr failure;
+  for (;;) {
+    std::vector<Extent> slice = view_.slice({start, into.size()});
+    lock.unlock();
+    std::string obstacle;
+    try {
+      read_extents(std::exchange(slice, {}), into, start, stop);
+    } catch (const Error& error) {
+      if (may_pass(error) && stop.stop_possible() && !stop.stop_requested())
+        obstacle = error.what();
+      else
+        failure = std::current_exception();
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    lock.lock();
+    reads_changed_.notify_all();
+    if (obstacle.empty()) break;
+    if (std::exchange(self->second, obstacle).empty()) spdlog::warn("a guest's disk waits: {}", obstacle);
+    reads_changed_.wait_for(lock, stop, kReadAgainAfter, [] { return false; });
+  }
+  reads_.erase(self);
+  if (failure) std::rethrow_exception(failure);
+}
+
+void Disk::finish_reads() const {
+  std::unique_lock lock(mutex_);
+  for (const std::uint64_t later = next_read_; !reads_.empty() && reads_.begin()->first < later;) {
+    for (const auto& [number, obstacle] : reads_)
+      if (!obstacle.empty()) throw Error(Fault::unavailable, "the guest's disk is waiting: " + obstacle);
+    reads_changed_.wait(lock);
+  }
+}
+
+bool Disk::is_reading() const {
+  const std::scoped_lock lock(mutex_);
+  return !reads_.empty();
 }
 
 void Disk::append(std::string_view bytes, std::uint64_t start) {

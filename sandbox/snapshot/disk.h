@@ -1,7 +1,9 @@
 #pragma once
 
+#include <condition_variable>
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -23,7 +25,12 @@ class Disk {
   Disk(std::filesystem::path folder, std::uint64_t size, ExtentMap base);
 
   std::uint64_t size() const { return size_; }
-  void read(std::span<char> into, std::uint64_t start) const;
+  // With a token, it waits for S3 or for room in the cache for as long as it takes, or until it is told to stop.
+  void read(std::span<char> into, std::uint64_t start, const std::stop_token& stop = {}) const;
+  // A VMM cannot stop its guest in the middle of a read. This lets those under way end, and throws Fault::unavailable
+  // if one has to wait.
+  void finish_reads() const;
+  bool is_reading() const;
   void write(std::string_view bytes, std::uint64_t start);
 
   // The disk as it is now. Later writes leave the result as it is.
@@ -47,6 +54,9 @@ class Disk {
   const std::filesystem::path folder_;
   const std::uint64_t size_;
   mutable std::mutex mutex_;
+  mutable std::condition_variable_any reads_changed_;
+  mutable std::map<std::uint64_t, std::string> reads_;  // those under way, by number, each with why it waits
+  mutable std::uint64_t next_read_ = 0;
   ExtentMap view_;
   std::vector<Generation> frozen_;
   std::optional<Generation> active_;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "remote/transfers.h"
+
 namespace tercet::sandbox {
 namespace {
 
@@ -106,14 +108,28 @@ void ExtentMap::read(std::span<char> into, std::uint64_t start) const {
   read_extents(slice({start, into.size()}), into, start);
 }
 
-void read_extents(const std::vector<Extent>& slice, std::span<char> into, std::uint64_t start) {
+void read_extents(const std::vector<Extent>& slice, std::span<char> into, std::uint64_t start,
+                  const std::stop_token& stop) {
   std::uint64_t filled = 0;
   for (const Extent& extent : slice) {
     std::ranges::fill(into.subspan(filled, extent.start - start - filled), '\0');
-    extent.layer->read(into.subspan(extent.start - start, extent.length), extent.offset);
+    extent.layer->read(into.subspan(extent.start - start, extent.length), extent.offset, stop);
     filled = extent.end() - start;
   }
   std::ranges::fill(into.subspan(filled), '\0');
+}
+
+void verify_extents(const std::vector<Extent>& extents) {
+  std::map<const Layer*, std::vector<Range>> by_layer;
+  for (const Extent& extent : extents) by_layer[extent.layer.get()].push_back({extent.offset, extent.length});
+  std::vector<const Layer*> lacking;
+  for (const auto& [layer, ranges] : by_layer) {
+    if (layer->may_need_fetching(ranges))
+      lacking.push_back(layer);
+    else
+      layer->verify(ranges);
+  }
+  transfer_in_parallel(lacking.size(), [&](std::size_t i) { lacking[i]->verify(by_layer.at(lacking[i])); });
 }
 
 }  // namespace tercet::sandbox

@@ -11,14 +11,6 @@
 
 namespace tercet::sandbox {
 
-struct Range {
-  std::uint64_t start = 0;
-  std::uint64_t length = 0;
-
-  std::uint64_t end() const { return start + length; }
-  bool operator==(const Range&) const = default;
-};
-
 // Sorts and joins ranges, then closes the smallest gaps until at most `most` are left.
 std::vector<Range> coalesce(std::vector<Range> ranges, std::size_t most = SIZE_MAX);
 
@@ -50,6 +42,9 @@ class ExtentMap {
   std::map<std::uint64_t, Extent> by_start_;
 };
 
-void read_extents(const std::vector<Extent>& slice, std::span<char> into, std::uint64_t start);
+void read_extents(const std::vector<Extent>& slice, std::span<char> into, std::uint64_t start,
+                  const std::stop_token& stop = {});
+// Layer::verify() for each. What has to be fetched is fetched side by side, in few requests.
+void verify_extents(const std::vector<Extent>& extents);
 
 }  // namespace tercet::sandbox

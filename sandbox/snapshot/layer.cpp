@@ -5,46 +5,19 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
+#include <cstdio>
 
 #include "common/error.h"
 #include "common/sha256.h"
 #include "os/parallel.h"
+#include "snapshot/cached_file.h"
+#include "snapshot/file_holds.h"
 
 namespace tercet::sandbox {
 namespace {
 
-constexpr std::uint32_t kLayerVersion = 1;
-constexpr std::uint32_t kBlockBytes = 65536;
 constexpr std::uint64_t kStripeBytes = std::uint64_t{32} * kBlockBytes;  // one thread's share of hashing
 constexpr std::uint64_t kMostStripesAhead = 16;
-
-struct Footer {
-  std::uint64_t size = 0;
-  std::uint32_t block_bytes = kBlockBytes;
-  std::uint32_t version = kLayerVersion;
-  std::array<char, 8> magic{'T', 'E', 'R', 'C', 'E', 'T', 'L', 'Y'};
-};
-using FooterBytes = std::array<char, 24>;
-static_assert(sizeof(Footer) == sizeof(FooterBytes) && std::endian::native == std::endian::little);
-
-std::uint64_t blocks_in(std::uint64_t size) { return (size + kBlockBytes - 1) / kBlockBytes; }
-
-std::string block_checksum(int file, std::uint64_t size, std::uint64_t block) {
-  std::array<char, kBlockBytes> bytes;
-  const std::size_t length = std::min<std::uint64_t>(kBlockBytes, size - block * kBlockBytes);
-  read_at(file, {bytes.data(), length}, block * kBlockBytes);
-  return sha256({bytes.data(), length});
-}
-
-std::string trailer_of(const Seal& seal) {
-  const auto footer = std::bit_cast<FooterBytes>(Footer{.size = seal.size});
-  return seal.checksums + std::string(footer.data(), footer.size());
-}
-
-Error damaged_layer(const std::string& name, const std::string& cause) {
-  return {Fault::corrupt, "layer " + name + " is damaged: " + cause};
-}
 
 }  // namespace
 
@@ -58,25 +31,7 @@ Layer::Layer(std::filesystem::path draft, std::uint64_t size)
 Layer::Layer(Fd file, std::shared_ptr<const Seal> seal)
     : reader_(std::move(file)), size_(seal->size), written_here_(false), seal_(std::move(seal)) {}
 
-std::shared_ptr<const Seal> Layer::read_seal(int file, const std::string& name) {
-  const std::uint64_t length = file_size(file);
-  FooterBytes bytes{};
-  if (length >= bytes.size()) read_at(file, bytes, length - bytes.size());
-  const auto footer = std::bit_cast<Footer>(bytes);
-  if (footer.magic != Footer{}.magic) throw damaged_layer(name, "its end is missing");
-  if (footer.version != kLayerVersion)
-    throw Error(Fault::corrupt, "layer " + name + " has format version " + std::to_string(footer.version) +
-                                    ", and this release reads version " + std::to_string(kLayerVersion));
-  const std::uint64_t blocks = blocks_in(footer.size);
-  if (footer.block_bytes != kBlockBytes || footer.size > length ||
-      footer.size + blocks * kDigestBytes + bytes.size() != length)
-    throw damaged_layer(name, "it has the wrong length");
-
-  Seal seal{name, footer.size, std::string(blocks * kDigestBytes, '\0'), std::vector<std::atomic<bool>>(blocks)};
-  read_at(file, seal.checksums, footer.size);
-  if (sha256_hex(trailer_of(seal)) != name) throw damaged_layer(name, "its checksums do not match its name");
-  return std::make_shared<const Seal>(std::move(seal));
-}
+Layer::~Layer() { remove_draft_path(); }
 
 std::string Layer::checksums_of_stripe(std::uint64_t stripe, std::uint64_t size) const {
   const std::uint64_t start = stripe * kStripeBytes;
@@ -102,7 +57,7 @@ std::shared_ptr<const Seal> Layer::write_seal() {
   for (const std::string& stripe : rest) seal.checksums += stripe;
   std::ranges::for_each(seal.verified, [](std::atomic<bool>& block) { block = true; });
 
-  const std::string trailer = trailer_of(seal);
+  const std::string trailer = seal.trailer();
   seal.name = sha256_hex(trailer);
   write_at(writer_.get(), trailer, size_);
   checked(ftruncate(writer_.get(), static_cast<off_t>(size_ + trailer.size())), "trim a layer");
@@ -110,20 +65,64 @@ std::shared_ptr<const Seal> Layer::write_seal() {
   return std::make_shared<const Seal>(std::move(seal));
 }
 
-void Layer::verify(std::uint64_t offset, std::uint64_t length) const {
+void Layer::link_as(const std::filesystem::path& path, const std::filesystem::path& scratch) const {
+  const std::filesystem::path second_name = scratch / to_hex(random_bytes(12));
+  checked(link(draft_.c_str(), second_name.c_str()), "link a layer");
+  const int renamed = std::rename(second_name.c_str(), path.c_str());
+  const int cause = errno;
+  unlink(second_name.c_str());
+  errno = cause;
+  checked(renamed, "store a layer");
+}
+
+void Layer::become_sealed(std::shared_ptr<const Seal> seal, const std::filesystem::path& scratch) {
+  writer_.reset();
+  seal_ = std::move(seal);
+  if (draft_.parent_path() == scratch) remove_draft_path();
+}
+
+void Layer::read_through(std::unique_ptr<CachedFile> file) {
+  cached_file_ = std::move(file);
+  cached_ = cached_file_.get();
+}
+
+void Layer::hold() const {
+  if (held_) return;
+  hold_file(fd());
+  held_ = true;
+}
+
+void Layer::check_blocks(Range range) const {
   if (written_here_) return;
-  if (offset > size_ || length > size_ - offset) throw damaged_layer(name(), "an extent lies outside it");
-  for (std::uint64_t block = offset / kBlockBytes; block < blocks_in(offset + length); ++block) {
+  const Range blocks = seal_->blocks_of(range);
+  for (std::uint64_t block = blocks.start; block < blocks.end(); ++block) {
     if (seal_->verified[block]) continue;
-    if (seal_->checksums.compare(block * kDigestBytes, kDigestBytes, block_checksum(fd(), size_, block)) != 0)
+    if (!seal_->agrees(block, block_checksum(fd(), size_, block)))
       throw damaged_layer(name(), "block " + std::to_string(block) + " fails its checksum");
     seal_->verified[block] = true;
   }
 }
 
-void Layer::read(std::span<char> into, std::uint64_t offset) const {
-  verify(offset, into.size());
-  read_at(fd(), into, offset);
+bool Layer::may_need_fetching(const std::vector<Range>& ranges) const {
+  const CachedFile* file = cached();
+  return file != nullptr && std::ranges::any_of(ranges, [&](Range range) { return file->lacks(range); });
+}
+
+void Layer::verify(const std::vector<Range>& ranges) const {
+  hold();
+  if (CachedFile* file = cached())
+    file->fetch(ranges);
+  else
+    for (const Range& range : ranges) check_blocks(range);
+}
+
+void Layer::read(std::span<char> into, std::uint64_t offset, const std::stop_token& stop) const {
+  if (cached() == nullptr) {
+    check_blocks({offset, into.size()});
+    read_at(fd(), into, offset);
+  }
+  // Asked again, since a draft may have been sealed and evicted meanwhile.
+  if (CachedFile* file = cached()) file->read(into, offset, stop);
 }
 
 void Layer::reserve(std::uint64_t bytes) {

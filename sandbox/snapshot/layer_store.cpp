@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include <cstdio>
 #include <vector>
 
 #include "common/error.h"
@@ -12,53 +11,20 @@
 namespace tercet::sandbox {
 
 LayerStore::LayerStore(const std::filesystem::path& folder, std::shared_ptr<Bucket> bucket, std::uint64_t cache_bytes)
-    : sealed_(folder / "layers"), scratch_(folder / "scratch"), bucket_(std::move(bucket)), cache_bytes_(cache_bytes) {
+    : sealed_(folder / "layers"), scratch_(folder / "scratch") {
   make_folder(sealed_);
   make_folder(scratch_);
   for (const auto& file : std::filesystem::directory_iterator(scratch_)) std::filesystem::remove_all(file);
+  if (bucket) {
+    cache_ = std::make_shared<LayerCache>(sealed_, scratch_, std::move(bucket), cache_bytes);
+    return;
+  }
   for (const auto& file : std::filesystem::directory_iterator(sealed_))
     if (file.is_regular_file()) entries_[file.path().filename()].file_bytes = file.file_size();
 }
 
-void LayerStore::download(const std::string& name) {
-  const Layer scratch(scratch_path(), 0);
-  if (!bucket_->get_file("layers/" + name, scratch.writer_.get())) return;
-  Layer::read_seal(scratch.fd(), name);
-  const std::scoped_lock lock(mutex_);
-  if (link(scratch.draft_.c_str(), (sealed_ / name).c_str()) < 0 && errno != EEXIST) throw_errno("store a layer");
-  entries_[name].file_bytes = file_size(scratch.fd());
-  entries_[name].used = Clock::now();
-}
-
-void LayerStore::upload(const std::set<std::string>& names) {
-  const std::vector<std::string> all(names.begin(), names.end());
-  transfer_in_parallel(all.size(), [&](std::size_t i) {
-    const std::string key = "layers/" + all[i];
-    std::unique_lock lock(mutex_);
-    const auto found = entries_.find(all[i]);
-    const bool is_new = found != entries_.end() && std::exchange(found->second.never_uploaded, false);
-    lock.unlock();
-    if (is_new || !bucket_->has(key)) bucket_->put_file(key, open(all[i])->fd());
-  });
-}
-
-void LayerStore::trim() {
-  if (cache_bytes_ == 0) return;
-  std::uint64_t bytes = totals().bytes;
-  const std::scoped_lock lock(mutex_);
-  std::multimap<Clock::time_point, std::string> idle;
-  for (const auto& [name, entry] : entries_)
-    if (bytes > cache_bytes_ && !entry.in_use()) idle.emplace(entry.used, name);
-  for (const auto& [used, name] : idle) {
-    if (bytes <= cache_bytes_) return;
-    bytes -= entries_[name].file_bytes;
-    unlink((sealed_ / name).c_str());
-    entries_.erase(name);
-  }
-}
-
 std::shared_ptr<Layer> LayerStore::open(const std::string& name) {
-  if (bucket_ && !std::filesystem::exists(sealed_ / name)) download(name);
+  if (cache_) return cache_->open(name);
   const std::scoped_lock lock(mutex_);
   const auto found = entries_.find(name);
   if (found != entries_.end())
@@ -70,13 +36,42 @@ std::shared_ptr<Layer> LayerStore::open(const std::string& name) {
   Fd file = open_file(sealed_ / name, O_RDONLY);
   const auto modified = std::filesystem::last_write_time(sealed_ / name);
   if (!entry.seal || (modified != entry.modified && !entry.in_use())) {
-    entry.seal = Layer::read_seal(file.get(), name);
+    entry.seal = read_seal(file.get(), name);
     entry.modified = modified;
   }
   auto layer = std::make_shared<Layer>(std::move(file), entry.seal);
   entry.object = layer;
-  entry.used = Clock::now();
   return layer;
+}
+
+std::vector<std::shared_ptr<Layer>> LayerStore::open_all(const std::set<std::string>& names) {
+  const std::vector<std::string> all(names.begin(), names.end());
+  std::vector<std::shared_ptr<Layer>> layers(all.size());
+  std::vector<std::size_t> remote;
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    if (cache_ && !cache_->knows(all[i]))
+      remote.push_back(i);
+    else
+      layers[i] = open(all[i]);
+  }
+  transfer_in_parallel(remote.size(), [&](std::size_t i) { layers[remote[i]] = open(all[remote[i]]); });
+  return layers;
+}
+
+std::shared_ptr<Layer> LayerStore::open_whole(const std::string& name) {
+  if (cache_) cache_->upload(name);
+  std::shared_ptr<Layer> layer = open(name);
+  if (!cache_) layer->verify(0, layer->size());
+  return layer;
+}
+
+void LayerStore::upload(const std::set<std::string>& names) {
+  const std::vector<std::string> all(names.begin(), names.end());
+  if (cache_) transfer_in_parallel(all.size(), [&](std::size_t i) { cache_->upload(all[i]); });
+}
+
+void LayerStore::trim() {
+  if (cache_) cache_->trim();
 }
 
 std::filesystem::path LayerStore::scratch_path() const { return scratch_ / to_hex(random_bytes(12)); }
@@ -87,7 +82,7 @@ bool LayerStore::holds_intact(const std::string& name) const {
   if (!std::filesystem::exists(sealed_ / name)) return false;
   try {
     Fd file = open_file(sealed_ / name, O_RDONLY);
-    auto seal = Layer::read_seal(file.get(), name);
+    auto seal = read_seal(file.get(), name);
     Layer(std::move(file), seal).verify(0, seal->size);
     return true;
   } catch (const Error&) {
@@ -97,6 +92,10 @@ bool LayerStore::holds_intact(const std::string& name) const {
 
 void LayerStore::seal(const std::shared_ptr<Layer>& layer) {
   if (layer->sealed()) return;
+  if (cache_) {
+    cache_->add(layer);
+    return;
+  }
   std::shared_ptr<const Seal> seal = layer->write_seal();
   const std::filesystem::path path = sealed_ / seal->name;
   {
@@ -107,32 +106,21 @@ void LayerStore::seal(const std::shared_ptr<Layer>& layer) {
     entry.seal = seal;
   }
   const bool is_new = !holds_intact(seal->name);
-  if (is_new) {
-    const std::filesystem::path second_name = scratch_path();
-    checked(link(layer->draft_.c_str(), second_name.c_str()), "link a layer");
-    const int renamed = std::rename(second_name.c_str(), path.c_str());
-    const int cause = errno;
-    unlink(second_name.c_str());
-    errno = cause;
-    checked(renamed, "store a layer");
-  }
-  layer->writer_.reset();
-  layer->seal_ = seal;
+  if (is_new) layer->link_as(path, scratch_);
+  layer->become_sealed(seal, scratch_);
 
   const std::scoped_lock lock(mutex_);
   Entry& entry = entries_[seal->name];
   entry.file_bytes = std::filesystem::file_size(path);
   entry.modified = std::filesystem::last_write_time(path);
   if (is_new) entry.object = layer;
-  entry.never_uploaded |= is_new;
-  entry.used = Clock::now();
-  if (layer->draft_.parent_path() == scratch_) layer->remove_draft_path();
 }
 
 void LayerStore::sync() const { sync_folder(sealed_); }
 
 std::shared_ptr<Layer> LayerStore::import(const std::filesystem::path& file) {
   const auto layer = std::make_shared<Layer>(file, std::filesystem::file_size(file));
+  if (cache_) return cache_->add(layer);
   seal(layer);
   return open(layer->name());
 }
@@ -163,6 +151,7 @@ bool LayerStore::collect(const std::function<std::set<std::string>()>& reference
 }
 
 LayerStore::Totals LayerStore::totals() const {
+  if (cache_) return cache_->totals();
   const std::scoped_lock lock(mutex_);
   Totals totals{.layers = entries_.size()};
   for (const auto& [name, entry] : entries_) totals.bytes += entry.file_bytes;

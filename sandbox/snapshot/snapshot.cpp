@@ -22,6 +22,11 @@ void compact(ExtentMap& map, const LayerStore& store) {
   if (!ranges.empty()) rewrite(map, ranges, store.draft());
 }
 
+// A VMM may map it already, or be about to while its guest stands still.
+void hold_memory(const Snapshot& snapshot) {
+  for (const std::shared_ptr<Layer>& layer : snapshot.memory.layers()) layer->hold();
+}
+
 // Four numbers for each extent: start, length, index of the layer, offset.
 std::vector<std::uint64_t> encode_extents(const ExtentMap& map, const std::set<std::string>& layers) {
   std::map<const Layer*, std::uint64_t> indices;
@@ -63,6 +68,7 @@ std::string MachineKind::differences_from(const MachineKind& host) const {
 StoredSnapshot store_snapshot(Snapshot snapshot, LayerStore& store) {
   compact(snapshot.memory, store);
   compact(snapshot.disk, store);
+  hold_memory(snapshot);
 
   StoredSnapshot stored;
   for (const ExtentMap* map : {&snapshot.memory, &snapshot.devices, &snapshot.disk}) {
@@ -99,15 +105,14 @@ StoredSnapshot open_snapshot(const std::string& id, std::string manifest, LayerS
                                     ", and this release reads version " + std::to_string(kManifestVersion));
 
   StoredSnapshot stored{.id = id, .manifest = std::move(manifest), .layers = fields.at("layers")};
-  std::vector<std::shared_ptr<Layer>> layers;
-  layers.reserve(stored.layers.size());
-  for (const std::string& name : stored.layers) layers.push_back(store.open(name));
+  const std::vector<std::shared_ptr<Layer>> layers = store.open_all(stored.layers);
   stored.contents = {.kind = fields.at("machine"),
                      .shape = {fields.at("cpus"), fields.at("memory_mib"), fields.at("disk_mib")},
                      .disk_bytes = fields.at("disk_bytes"),
                      .memory = decode_extents(fields.at("memory"), layers),
                      .devices = decode_extents(fields.at("devices"), layers),
                      .disk = decode_extents(fields.at("disk"), layers)};
+  hold_memory(stored.contents);
   return stored;
 }
 
