@@ -81,10 +81,9 @@ void GuestMemory::map_extents(const std::vector<Extent>& extents, int brake) {
 
 void GuestMemory::map(const ExtentMap& contents, int brake) {
   std::vector<Extent> wanted = contents.extents_not_in(mapped_);
-  for (const Extent& extent : wanted) {
+  for (const Extent& extent : wanted)
     if (extent.end() > memory_.length) throw Error(Fault::corrupt, "a snapshot has more memory than its machine");
-    extent.layer->verify(extent.offset, extent.length);
-  }
+  verify_extents(wanted);
   std::ranges::stable_sort(wanted, {}, &Extent::layer);
   map_extents(wanted, brake);
   mapped_ = clean_ = contents;

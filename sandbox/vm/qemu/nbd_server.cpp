@@ -67,7 +67,7 @@ NbdServer::NbdServer(const std::filesystem::path& socket, std::shared_ptr<Disk> 
 NbdServer::~NbdServer() {
   {
     const std::scoped_lock lock(mutex_);
-    stopping_ = true;
+    stop_.request_stop();
     shutdown(listener_.get(), SHUT_RDWR);
     if (client_) shutdown(client_.get(), SHUT_RDWR);
   }
@@ -85,7 +85,7 @@ void NbdServer::accept_clients() {
     const int client = accepted.get();
     {
       const std::scoped_lock lock(mutex_);
-      if (stopping_) return;
+      if (stop_.stop_requested()) return;
       client_ = std::move(accepted);
     }
     try {
@@ -130,12 +130,13 @@ std::uint32_t NbdServer::transfer(bool is_write, std::span<char> bytes, std::uin
     if (is_write)
       disk->write({bytes.data(), bytes.size()}, start);
     else if (disk)
-      disk->read(bytes, start);
+      disk->read(bytes, start, stop_.get_token());
     else
       std::ranges::fill(bytes, '\0');
     return 0;
   } catch (const Error& error) {
     if (error.fault() == Fault::no_space) return ENOSPC;  // QEMU holds the guest, and repeats the write later
+    if (stop_.stop_requested()) throw;                    // unanswered, so that QEMU asks whoever serves it next
     spdlog::error("a guest's disk failed: {}", error.what());
     return EIO;
   }

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <memory>
 #include <mutex>
+#include <stop_token>
 #include <thread>
 
 #include "common/fd.h"
@@ -31,7 +32,7 @@ class NbdServer {
   std::mutex mutex_;
   std::shared_ptr<Disk> disk_;
   Fd client_;
-  bool stopping_ = false;
+  std::stop_source stop_;  // also ends a read that waits for S3
   std::thread thread_;
 };
 

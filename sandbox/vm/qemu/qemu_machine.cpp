@@ -221,6 +221,12 @@ void QemuMachine::hand_to_vmm(const std::filesystem::path& file) const {
   if (account_) checked(chown(file.c_str(), *account_, *account_), "hand a file to the VMM's own account");
 }
 
+void QemuMachine::await_disk() {
+  disk_->finish_reads();
+  if (late_sink_) qmp_->execute("query-status");  // which it answers after that save
+  late_sink_.reset();
+}
+
 // QEMU is asked to save its devices to a pipe that is too small for them. It stops the guest, finishes disk requests,
 // and blocks with its main lock held, so that no device can touch memory, until the pipe is drained or closed. Then it
 // restarts the guest. Unlike with `stop` and `cont`, it does so even if we have been killed.
@@ -236,6 +242,11 @@ Fd QemuMachine::freeze_in_device_save() {
     if (ends[0].revents != 0) return pipe;
     if (qmp_->has_reply()) qmp_->await_reply();  // a refusal, which throws
   }
+  if (disk_->is_reading()) {  // it began after await_disk(), and is no reason to lose the guest
+    fcntl(pipe.get(), F_SETPIPE_SZ, kMiB);
+    late_sink_ = std::move(pipe);
+    throw Error(Fault::unavailable, "the guest's disk is waiting for S3");
+  }
   process_.kill();  // it would later wait for ever for the pipe's reader
   throw Error(Fault::unavailable, "QEMU did not stop the guest in time");
 }
@@ -243,6 +254,7 @@ Fd QemuMachine::freeze_in_device_save() {
 Snapshot QemuMachine::empty_snapshot() const { return {.kind = kind_, .shape = shape_, .disk_bytes = disk_->size()}; }
 
 Capture QemuMachine::capture(After after) {
+  await_disk();
   const std::shared_ptr<Layer> draft = host_.drafts.take();
   Capture result{.snapshot = empty_snapshot()};
   memory_->forget_freed();
@@ -276,6 +288,7 @@ Capture QemuMachine::capture(After after) {
 }
 
 Snapshot QemuMachine::capture_disk() {
+  await_disk();
   qmp_->execute("stop");
   Snapshot snapshot = empty_snapshot();
   snapshot.disk = disk_->freeze();

@@ -54,6 +54,7 @@ class QemuMachine final : public Machine {
   void take_control(Fd qmp, Fd mapper);
   void hand_to_vmm(const std::filesystem::path& file) const;
   void renew_device_pipe() const;
+  void await_disk();
   Fd freeze_in_device_save();
   Snapshot empty_snapshot() const;
   std::string last_words() const;
@@ -71,6 +72,7 @@ class QemuMachine final : public Machine {
   Fd errors_;
   Fd incoming_;
   Fd agent_;
+  Fd late_sink_;  // takes the devices of a capture that was given up
   std::unique_ptr<Qmp> qmp_;
   std::unique_ptr<GuestMemory> memory_;
   Process process_;
