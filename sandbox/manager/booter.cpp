@@ -29,6 +29,7 @@ Snapshot Booter::with_modules(Snapshot disk) {
     errno = failure.value();
     if (failure) throw_errno("copy " + source.string());
     modules_ = store_.import(copy);
+    modules_->verify(0, modules_->size());  // so it stays whole here, even if a bucket drops its copy
     modules_source_ = source;
   }
   insert_modules(disk, modules_);

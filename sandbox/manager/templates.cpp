@@ -96,9 +96,7 @@ SourceRecord Templates::repair(const SourceRecord& damaged) {
 std::shared_ptr<Layer> Templates::image_layer(const Image& image, const Progress& progress) {
   for (const SourceRecord& source : services_.catalog.sources_with(SourceField::image_digest, image.digest)) {
     try {
-      std::shared_ptr<Layer> layer = services_.store.open(source.image_layer);
-      layer->verify(0, layer->size());
-      return layer;
+      return services_.store.open_whole(source.image_layer);
     } catch (const Error& error) {
       progress(std::string(error.what()) + "; building it again");
     }
