@@ -212,9 +212,10 @@ Answer Bucket::send(const Request& request) {
     Attempt attempt(*this, request, std::min<Clock::duration>(kS3StallLimit, patience));
     Answer answer = attempt.perform(payload_hash);
     const bool expected = answer.status / 100 == 2 || std::ranges::count(request.also_expected, answer.status) > 0;
-    // A bucket that has gone must not pass for one without the object.
-    const bool lacks_bucket = answer.status == 404 && request.key && s3_error_code(answer) == "NoSuchBucket";
-    if (answer.failure.empty() && expected && !lacks_bucket) return answer;
+    // A bucket that has gone, or a proxy whose S3 has, must not pass for a bucket without the object.
+    const bool misleads =
+        answer.status == 404 && request.key && request.method == "GET" && s3_error_code(answer) != "NoSuchKey";
+    if (answer.failure.empty() && expected && !misleads) return answer;
 
     patience -= attempt.stalled_for() + pause;
     if (!s3_may_recover(answer) || request.single_try || tries == kS3Tries || patience <= Clock::duration::zero() ||

@@ -3,6 +3,9 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
+#include <array>
+#include <thread>
+
 #include "common/scratch_folder.h"
 #include "common/tests/expect_fault.h"
 #include "remote/transfers.h"
@@ -111,7 +114,7 @@ TEST_F(LayerCaches, ManyReadersGetTheRightBytesFromASmallCache) {
     bytes.replace(size / 3, size / 8, size / 8, '\0');
     layers.emplace_back(uploaded(bytes), bytes);
   }
-  for (int start = 0; start < 3; ++start) {
+  for (std::size_t start = 0; start < 3; ++start) {
     LayerStore store(here.path, bucket, kBound);
     transfer_in_parallel(6, [&](std::size_t reader) {
       std::mt19937_64 own(start * 100 + reader);
@@ -311,8 +314,8 @@ TEST_F(LayerCaches, AReadWaitsWhileS3IsAwayUntilItIsStopped) {
     base.assign({{0, bytes.size()}, LayerStore(here.path, dead.bucket).open(name), 0});
     const Disk disk(here.path, bytes.size(), base);
     std::string page(kPageBytes, '?');
-    disk.read(page, 2 * kBlockBytes);
-    EXPECT_TRUE(page == bytes.substr(2 * kBlockBytes, kPageBytes));
+    disk.read(page, kBlockBytes);
+    EXPECT_TRUE(page == bytes.substr(kBlockBytes, kPageBytes));
 
     const std::jthread guest([&](const std::stop_token& stop) {
       expect_fault(Fault::unavailable, "S3 at", [&] { disk.read(page, kMiB, stop); });
