@@ -80,6 +80,10 @@ std::string Metrics::render(const ManagerStatus& status, const Fleet* fleet) con
     };
     traffic("etcd", fleet->etcd_totals());
     traffic("s3", fleet->bucket_totals());
+    counter("cache_blocks", "Blocks of layers that were used.", status.cache_hits, {{"result", "hit"}});
+    counter("cache_blocks", "Blocks of layers that were used.", status.cache_misses, {{"result", "miss"}});
+    counter("cache_evictions", "Layers, and pieces of layers in use, that left the cache.", status.cache_evictions);
+    counter("cache_evicted_bytes", "Size of what left the cache.", status.cache_evicted_bytes);
     counter("etcd_writes", "Transactions that change keys.", fleet->etcd_totals().writes);
   }
 

@@ -80,6 +80,10 @@ struct ManagerStatus {
   std::size_t spare_machines = 0;
   std::size_t layers = 0;
   std::uint64_t layer_bytes = 0;
+  std::uint64_t cache_hits = 0;
+  std::uint64_t cache_misses = 0;
+  std::uint64_t cache_evictions = 0;
+  std::uint64_t cache_evicted_bytes = 0;
   std::uint64_t crashes = 0;
   std::uint64_t memory_bytes = 0;       // the budget for running guests
   std::uint64_t used_memory_bytes = 0;  // what they take of it
