@@ -23,9 +23,11 @@ constexpr std::chrono::seconds kS3StallLimit{7};
 constexpr std::chrono::seconds kS3Patience{13};  // all stalls together; each is noticed up to a second late
 constexpr std::chrono::seconds kS3SingleTryLimit{5};
 // S3 takes 5 GiB at once. Parts go side by side, and a failure repeats only one.
-constexpr std::uint64_t kS3MostSingleBytes = 64 << 20;
-constexpr std::uint64_t kS3PartBytes = 32 << 20;
+constexpr std::uint64_t kS3MostSingleBytes = 32 << 20;
+constexpr std::uint64_t kS3PartBytes = 16 << 20;
+constexpr std::size_t kS3PartsAtOnce = 4;
 constexpr std::uint64_t kS3MostParts = 10'000;
+constexpr std::uint64_t kS3BufferedBytes = 8 << 20;  // more than sockets take for a server that does not read
 
 struct FilePart {
   int file = -1;
@@ -122,7 +124,11 @@ class Bucket::Attempt {
     return answer;
   }
 
-  Clock::duration stalled_for() const { return Clock::now() - moved_at_; }
+  // A server that has taken much is not frozen, and gets a second for each MiB to store it.
+  Clock::duration stalled_for() const {
+    const std::chrono::seconds storing((sent_ - std::min(sent_, kS3BufferedBytes)) >> 20);
+    return std::max(Clock::duration::zero(), Clock::now() - moved_at_ - storing);
+  }
 
  private:
   bool has_body() const { return request_.method == "PUT" || request_.method == "POST"; }
@@ -209,7 +215,9 @@ Answer Bucket::send(const Request& request) {
   Clock::duration patience = kS3Patience;
   std::chrono::milliseconds pause = kS3FirstPause;
   for (int tries = 1;; ++tries, pause *= 3) {
-    Attempt attempt(*this, request, std::min<Clock::duration>(kS3StallLimit, patience));
+    // A new connection cures a broken one. But sending a file again would only add to a slow server's work.
+    Attempt attempt(*this, request,
+                    request.source.file >= 0 ? patience : std::min<Clock::duration>(kS3StallLimit, patience));
     Answer answer = attempt.perform(payload_hash);
     const bool expected = answer.status / 100 == 2 || std::ranges::count(request.also_expected, answer.status) > 0;
     // A bucket that has gone, or a proxy whose S3 has, must not pass for a bucket without the object.
@@ -270,14 +278,15 @@ void Bucket::put_in_parts(const std::string& key, int file, std::uint64_t size) 
   const std::uint64_t part_bytes = std::max(kS3PartBytes, size / kS3MostParts + 1);
   std::vector<std::string> parts((size + part_bytes - 1) / part_bytes);
   try {
-    transfer_in_parallel(parts.size(), [&](std::size_t i) {
+    const auto put_part = [&](std::size_t i) {
       const std::string number = std::to_string(i + 1);
       const Answer answer = send({.method = "PUT",
                                   .key = key,
                                   .query = {{"partNumber", number}, {"uploadId", upload}},
                                   .source = {file, i * part_bytes, std::min(part_bytes, size - i * part_bytes)}});
       parts[i] = "<Part><PartNumber>" + number + "</PartNumber><ETag>" + answer.headers.get("ETag") + "</ETag></Part>";
-    });
+    };
+    transfer_in_parallel(parts.size(), put_part, kS3PartsAtOnce);
     std::string list = "<CompleteMultipartUpload>";
     for (const std::string& part : parts) list += part;
     list += "</CompleteMultipartUpload>";

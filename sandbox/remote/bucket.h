@@ -23,7 +23,7 @@ struct BucketTotals {
 // The objects under one prefix of an S3 bucket. Thread-safe.
 //
 // A request that fails is tried a few more times. Then, or after 14 s in which no byte has moved, it throws
-// Fault::unavailable with the cause.
+// Fault::unavailable with the cause. A server that has taken a large upload gets longer to store it.
 class Bucket {
  public:
   struct Object {

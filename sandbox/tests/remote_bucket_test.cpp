@@ -124,7 +124,7 @@ TEST_F(RealBucket, AListingGoesOnPastItsFirstPage) {
 }
 
 TEST_F(RealBucket, ALargeFileGoesInParts) {
-  const std::string bytes = noise((65 << 20) + 3);
+  const std::string bytes = noise((33 << 20) + 3);
   const BucketTotals before = bucket->totals();
   bucket->put_file("large", memory_file("large", bytes).get());
   EXPECT_GE(bucket->totals().requests - before.requests, 5);
