@@ -50,6 +50,7 @@ std::string advertised_address(const FleetOptions& options, const std::string& e
     const std::size_t colon = given.find(':', given.starts_with('[') ? given.find(']') : 0);
     const bool has_port = colon != std::string::npos;
     if (given.find_first_of("/ ") != std::string::npos || colon == 0 ||
+        (given.starts_with('[') && given.find(']') == std::string::npos) ||
         (has_port && parse_integer<std::uint16_t>(given.substr(colon + 1)).value_or(0) == 0))
       throw Error(Fault::invalid, "--advertise takes HOST or HOST:PORT, with an IPv6 address in brackets");
     return has_port ? given : given + port;

@@ -11,11 +11,18 @@ import urllib.request
 from pathlib import Path
 
 import httpx
-from harness import PATIENCE_S, Server, eventually
+import pytest
+from harness import PATIENCE_S, PROGRAM, Server, eventually
+from image_building import busybox_entries, entry, write_layout
 from seaweed import Seaweed, free_ports
 
 LEASE_S = 6
 CHOSEN = {"Tercet-Fleet-Chosen": "1"}  # as between members: the one that is asked makes the sandbox itself
+# Accepts any upgrade, and then echoes the request's head and all that follows.
+ECHO_SERVER = rb"""#!/bin/sh
+printf 'HTTP/1.1 101 OK\r\nConnection: Upgrade\r\nUpgrade: echo\r\n\r\n'
+exec cat
+"""
 
 
 def obstacle():
@@ -24,6 +31,13 @@ def obstacle():
         return "a fleet's namespaces and bridge need root"
     missing = [name for name in ("etcd", "weed") if not shutil.which(name)]
     return missing and f"{' and '.join(missing)} must be installed: scripts/fetch etcd seaweedfs"
+
+
+def small_image(path):
+    """Stands in for `base`: storing Debian would take SeaweedFS longer than the tests."""
+    tools = busybox_entries("sh", "cat", "logger", "nc", "printf", "seq", "sleep", "syslogd", "usleep")
+    files = [*tools, entry("echo-server", ECHO_SERVER), entry("tmp/.keep")]
+    return write_layout(path, [files], Env=["PATH=/bin"], WorkingDir="/tmp")
 
 
 def run(*words):
@@ -39,6 +53,10 @@ class Etcd:
         port, peer_port = free_ports(host, 2)
         self.url, self.peer_url = f"{scheme}://{host}:{port}", f"http://{host}:{peer_port}"
         self.process = None
+
+    @staticmethod
+    def tool():
+        return Path(shutil.which("etcd")).resolve().with_name("etcdctl")
 
     def launch(self, cluster=None):
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -131,6 +149,16 @@ class Site:
         self.s3.start()
         return self
 
+    def run_native_tests(self, program, pattern):
+        """GoogleTest's cases that need these servers."""
+        path = PROGRAM.parents[1] / program
+        if not path.exists():
+            pytest.skip("the C++ tests are not built beside this tercet-sandbox")
+        urls = {"TERCET_TEST_S3": f"{self.s3.url}/tercet", "TERCET_TEST_ETCD": self.etcd.url}
+        options = {"env": {**os.environ, **self.s3.environment, **urls}, "capture_output": True, "text": True}
+        result = subprocess.run([path, f"--gtest_filter={pattern}"], timeout=PATIENCE_S, check=False, **options)
+        assert (result.returncode, "SKIPPED" in result.stdout) == (0, False), result.stdout + result.stderr
+
     def new_host(self):
         self.hosts.append(Host(self, len(self.hosts) + 2))
         return self.hosts[-1]
@@ -169,6 +197,7 @@ class Member(Server):
         if self.process and self.process.poll() is None:
             self.process.send_signal(signal.SIGCONT)
             self.stop()
+        self.process = None
         super().close()
         shutil.rmtree(self.state, ignore_errors=True)
 
@@ -187,7 +216,7 @@ class Fleet:
     def prepare(self, *flags, environment=None, **options):
         """A member that has not been started."""
         state = self.site.folder / f"{self.name}-member{len(self.members)}"
-        joining = ["--etcd", self.etcd_url, "--s3", self.s3_url, "--lease", LEASE_S]
+        joining = ["--etcd", self.etcd_url, "--s3", self.s3_url, *([] if "--lease" in flags else ["--lease", LEASE_S])]
         options["env"] = {**os.environ, **self.site.s3.environment, **(environment or {})}
         self.members.append(Member(state, self.site.new_host(), *joining, *self.flags, *flags, **options))
         return self.members[-1]

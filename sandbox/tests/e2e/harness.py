@@ -100,10 +100,10 @@ class Server:
     def log(self):
         return self.log_path.read_text(errors="replace")
 
-    def request(self, method, path, body=None):
+    def request(self, method, path, body=None, headers=()):
         """The control plane's status and JSON."""
         data = None if body is None else json.dumps(body).encode()
-        headers = {"X-API-Key": self.key, "Content-Type": "application/json"}
+        headers = {"X-API-Key": self.key, "Content-Type": "application/json", **dict(headers)}
         try:
             reply = urllib.request.urlopen(urllib.request.Request(self.url + path, data, headers, method=method))
         except urllib.error.HTTPError as error:

@@ -11,30 +11,19 @@ from pathlib import Path
 import httpx
 import pytest
 from e2b import Template
-from fleet import Fleet
+from fleet import Fleet, small_image
 from fleet_load import Heartbeats, Load
 from harness import PATIENCE_S, PROGRAM, background, eventually, output
-from image_building import busybox_entries, entry, folder, write_layout
-
-# Accepts any upgrade, and then echoes the request's head and all that follows.
-ECHO_SERVER = rb"""#!/bin/sh
-printf 'HTTP/1.1 101 OK\r\nConnection: Upgrade\r\nUpgrade: echo\r\n\r\n'
-exec cat
-"""
 
 
 @pytest.fixture(scope="module")
 def trio(site, tmp_path_factory):
-    """Its `base` is small, since storing Debian would take SeaweedFS longer than the tests."""
-    tools = busybox_entries("sh", "cat", "logger", "nc", "printf", "seq", "sleep", "syslogd", "usleep")
-    files = [*tools, entry("echo-server", ECHO_SERVER), folder("tmp")]
-    image = write_layout(tmp_path_factory.mktemp("image"), [files], Env=["PATH=/bin"], WorkingDir="/tmp")
     shared = Fleet(site, "--local-images", "--memory", 128)
     try:
         for _ in range(3):
             shared.join()
         shared.await_whole()
-        pulled = shared.members[0].cli("pull", image, "--name", "base")
+        pulled = shared.members[0].cli("pull", small_image(tmp_path_factory.mktemp("image")), "--name", "base")
         assert pulled.returncode == 0, pulled.stderr
         yield shared
     finally:
@@ -75,6 +64,10 @@ def watchdogs(member):
 
 def crashes(member, sandbox):
     return member.request("GET", f"/sandboxes/{sandbox.sandbox_id}")[1]["crashes"]
+
+
+def test_etcd_the_indexes_and_the_collector_keep_their_properties(site):
+    site.run_native_tests("cluster/tercet_sandbox_cluster_test", "RealFleet.*")
 
 
 def test_any_member_answers_for_any_sandbox(fleet):

@@ -1,0 +1,113 @@
+"""Fleets that differ from the usual one: full members, TLS, and an etcd of three that asks for credentials."""
+
+import contextlib
+import os
+import subprocess
+
+import pytest
+from authority import Authority
+from fleet import CHOSEN, Etcd, Fleet, small_image
+from harness import eventually, output
+
+pytestmark = pytest.mark.long
+
+
+@pytest.fixture
+def fleet(site):
+    with contextlib.closing(Fleet(site, "--local-images", "--memory", 128)) as own:
+        yield own
+
+
+def pull_base(member, folder):
+    pulled = member.cli("pull", small_image(folder), "--name", "base")
+    assert pulled.returncode == 0, pulled.stderr
+
+
+def test_a_full_member_leaves_new_forked_and_resumed_sandboxes_to_another(fleet, tmp_path):
+    roomy, tight = fleet.join(), fleet.join("--memory-budget", 128, "--admission-wait", 0)
+    pull_base(roomy, tmp_path)
+    paused = tight.create_here()
+    paused.files.write("note", "kept")
+    paused.pause()
+    original = tight.create_here()
+    original.files.write("note", "forked")
+    fleet.await_whole()
+
+    forks = original.fork(count=8)
+    assert {output(fork, "cat note /proc/sys/kernel/hostname") for fork in forks} == {
+        f"forked{fork.sandbox_id}" for fork in forks
+    }
+    assert roomy in {fleet.owner(fork.sandbox_id) for fork in forks}
+
+    def is_full():
+        return tight.request("POST", "/sandboxes", {"templateID": "base"}, CHOSEN)[0] == 429
+
+    eventually(is_full)
+    assert paused.connect().files.read("note") == "kept"
+    assert fleet.owner(paused.sandbox_id) == roomy
+    assert fleet.owner(tight.create().sandbox_id) == roomy
+
+
+def test_what_is_removed_leaves_the_bucket(fleet, tmp_path):
+    member = fleet.join("--collect-every", 1)
+    pull_base(member, tmp_path)
+    needed = {kind: fleet.objects(kind) for kind in ("layers", "manifests")}
+    sandbox = member.create()
+    for number in range(5):
+        sandbox.files.write(f"note{number}", str(number))
+        sandbox.pause()
+        sandbox.connect()
+    eventually(lambda: len(fleet.objects("manifests")) == len(needed["manifests"]) + 1)
+    member.stop()
+    other = fleet.join("--collect-every", 1)
+    assert output(other.connect(sandbox.sandbox_id), "cat note*") == "01234"
+    other.connect(sandbox.sandbox_id).kill()
+    eventually(lambda: {kind: fleet.objects(kind) for kind in needed} == needed)
+
+
+def test_members_speak_tls_to_each_other(fleet, tmp_path):
+    """The one that is asked trusts no authority, and knows the other by its key alone."""
+    chain, key = Authority(tmp_path).issue("member", "DNS:member.test")
+    plain, secure = fleet.join(), fleet.join("--tls-cert", chain, "--tls-key", key)
+    pull_base(plain, tmp_path / "image")
+    assert plain.cli("drain", plain.id).returncode == 0
+    sandbox = plain.create()
+    assert fleet.owner(sandbox.sandbox_id) == secure
+    data = os.urandom(2 << 20)
+    sandbox.files.write("data", data)
+    assert sandbox.files.read("data", format="bytes") == data
+    assert {each["url"][:5] for each in plain.request("GET", "/tercet/members")[1]} == {"http:", "https"}
+
+
+def test_an_etcd_of_three_with_tls_and_a_password_loses_each_server_in_turn(fleet, site, tmp_path):
+    authority = Authority(tmp_path)
+    chain, key = authority.issue("etcd", f"IP:{site.address}")
+    flags = ["--cert-file", chain, "--key-file", key]
+    servers = [Etcd(tmp_path / f"etcd{number}", site.address, *flags, scheme="https") for number in range(3)]
+    fleet.etcd_url = ",".join(server.url for server in servers)
+    trust = {"ETCDCTL_CACERT": str(authority.root)}
+
+    def etcdctl(*words, endpoints=fleet.etcd_url):
+        command = [Etcd.tool(), "--endpoints", endpoints, *words]
+        return subprocess.run(command, env={**os.environ, **trust}, capture_output=True, check=False).returncode == 0
+
+    try:
+        for server in servers:
+            server.launch(servers)
+        eventually(lambda: etcdctl("user", "add", "root:secret"))
+        assert etcdctl("auth", "enable")
+        with pytest.raises(AssertionError, match="invalid user ID or password"):
+            fleet.join(environment={**trust, "ETCDCTL_USER": "root:wrong"})
+        member = fleet.join("--lease", 15, environment={**trust, "ETCDCTL_USER": "root:secret"})
+        pull_base(member, tmp_path / "image")
+        sandbox = member.create()
+        for server in servers:
+            server.stop()
+            eventually(lambda: member.request("POST", f"/sandboxes/{sandbox.sandbox_id}/snapshots")[0] == 201)
+            server.launch(servers)
+            eventually(lambda server=server: etcdctl("--user", "root:secret", "get", "any", endpoints=server.url))
+        assert member.request("GET", f"/sandboxes/{sandbox.sandbox_id}")[1]["crashes"] == 0
+        fleet.close()
+    finally:
+        for server in servers:
+            server.stop()
