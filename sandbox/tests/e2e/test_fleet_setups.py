@@ -27,14 +27,14 @@ def test_a_full_member_leaves_new_forked_and_resumed_sandboxes_to_another(fleet,
     roomy, tight = fleet.join(), fleet.join("--memory-budget", 128, "--admission-wait", 0)
     pull_base(roomy, tmp_path)
     paused = tight.create_here()
-    paused.files.write("note", "kept")
+    paused.files.write("/note", "kept")
     paused.pause()
     original = tight.create_here()
-    original.files.write("note", "forked")
+    original.files.write("/note", "forked")
     fleet.await_whole()
 
     forks = original.fork(count=8)
-    assert {output(fork, "cat note /proc/sys/kernel/hostname") for fork in forks} == {
+    assert {output(fork, "cat /note /proc/sys/kernel/hostname") for fork in forks} == {
         f"forked{fork.sandbox_id}" for fork in forks
     }
     assert roomy in {fleet.owner(fork.sandbox_id) for fork in forks}
@@ -43,7 +43,7 @@ def test_a_full_member_leaves_new_forked_and_resumed_sandboxes_to_another(fleet,
         return tight.request("POST", "/sandboxes", {"templateID": "base"}, CHOSEN)[0] == 429
 
     eventually(is_full)
-    assert paused.connect().files.read("note") == "kept"
+    assert paused.connect().files.read("/note") == "kept"
     assert fleet.owner(paused.sandbox_id) == roomy
     assert fleet.owner(tight.create().sandbox_id) == roomy
 
@@ -54,13 +54,13 @@ def test_what_is_removed_leaves_the_bucket(fleet, tmp_path):
     needed = {kind: fleet.objects(kind) for kind in ("layers", "manifests")}
     sandbox = member.create()
     for number in range(5):
-        sandbox.files.write(f"note{number}", str(number))
+        sandbox.files.write(f"/note{number}", str(number))
         sandbox.pause()
         sandbox.connect()
     eventually(lambda: len(fleet.objects("manifests")) == len(needed["manifests"]) + 1)
     member.stop()
     other = fleet.join("--collect-every", 1)
-    assert output(other.connect(sandbox.sandbox_id), "cat note*") == "01234"
+    assert output(other.connect(sandbox.sandbox_id), "cat /note*") == "01234"
     other.connect(sandbox.sandbox_id).kill()
     eventually(lambda: {kind: fleet.objects(kind) for kind in needed} == needed)
 
