@@ -2,6 +2,6 @@
 
 KDA_ROWS = ("prefill", "unbounded", "train", "decode", "scaling")
 KDA_IMPLEMENTATIONS = ("ours", "fla", "flash_kda", "transformers", "fla_naive")
-SANDBOX_ROWS = ("start", "snapshot", "fork", "qemu", "density")
+SANDBOX_ROWS = ("start", "snapshot", "fork", "qemu", "density", "crowd", "churn")
 EP_SHAPES = ("moonep", "k3", "small")
 AGENT_ROWS = ("step", "growth", "recall", "footprint")

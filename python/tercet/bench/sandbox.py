@@ -18,10 +18,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tercet.bench import sandbox_qemu, sandbox_report
-from tercet.bench.sandbox_server import MEMORY_MIB, SPARES, Sandbox, Server, pss_mib, serve
-
-Samples = dict[str, list[float]]
+from tercet.bench import sandbox_density, sandbox_qemu, sandbox_report
+from tercet.bench.sandbox_server import MEMORY_MIB, SPARES, Samples, Sandbox, Server, disk_mib, proc_mib, pss_mib, serve
 
 _DIRTY_MIB = 10
 _DIRTY_FILES = 16  # written in turn, so that a snapshot does not simply replace the one before it
@@ -30,7 +28,18 @@ _BURST = 4 * SPARES
 _IDLE_S = 2
 
 
-def run(rows: Sequence[str], repeats: int, accelerator: str, running: int, paused: int, as_json: bool) -> int:
+def run(
+    rows: Sequence[str],
+    repeats: int,
+    accelerator: str,
+    running: int,
+    paused: int,
+    as_json: bool,
+    *,
+    live: int = 2000,
+    rounds: int = 2,
+    cycles: int = 20_000,
+) -> int:
     for ending in (signal.SIGTERM, signal.SIGHUP):  # which must not leave the server and its guests behind
         signal.signal(ending, lambda number, _: sys.exit(128 + number))
     samples: Samples = collections.defaultdict(list)
@@ -46,6 +55,8 @@ def run(rows: Sequence[str], repeats: int, accelerator: str, running: int, pause
                 "snapshot": lambda: _time_snapshots(server, max(2, repeats), samples),
                 "fork": lambda: _time_forks(server, max(1, repeats // 10), samples),
                 "density": lambda: _fill(server, running, paused, samples),
+                "crowd": lambda: sandbox_density.crowd(server, live, rounds, samples),
+                "churn": lambda: sandbox_density.churn(server, cycles, samples),
             }
             for row, step in steps.items():
                 if row in rows:
@@ -202,8 +213,8 @@ def _fill(server: Server, running: int, paused: int, samples: Samples) -> None:
         server.pause(sandbox := start(number))
         return sandbox
 
-    disk_before, memory_before = _disk_mib(server.state), _meminfo_mib("MemAvailable")
-    with ThreadPoolExecutor(2 * len(os.sched_getaffinity(0))) as pool:
+    disk_before, memory_before = disk_mib(server.state), proc_mib("meminfo", "MemAvailable")
+    with ThreadPoolExecutor(sandbox_density.client_count()) as pool:
         with _timed(samples["density_pausing"]):
             asleep = list(pool.map(start_and_pause, range(paused)))
         with _timed(samples["density_starting"]):
@@ -212,29 +223,16 @@ def _fill(server: Server, running: int, paused: int, samples: Samples) -> None:
         with _timed(samples["density_replying"]):
             list(pool.map(server.ask, awake))
         for state in ("running", "paused"):
-            samples[f"density_{state}"] = [int(server.metric(rf'^tercet_sandbox_sandboxes{{state="{state}"}} (\d+)'))]
+            samples[f"density_{state}"] = [server.count(state)]
         samples["density_pss"] = [sum(map(pss_mib, {server.pid, *server.machines()}))]
-        samples["density_memory"] = [memory_before - _meminfo_mib("MemAvailable")]
-        samples["density_disk"] = [_disk_mib(server.state) - disk_before]
+        samples["density_memory"] = [memory_before - proc_mib("meminfo", "MemAvailable")]
+        samples["density_disk"] = [disk_mib(server.state) - disk_before]
         for number in range(0, paused, max(1, paused // 20)):
             server.rest()
             sandbox = _replying(server, functools.partial(server.resume, asleep[number]), samples["density_resume"])
             if server.run(sandbox, "cat", "/dev/shm/number") != f"{number}\n":
                 raise OSError(f"sandbox {sandbox.id} lost its memory while paused")
         list(pool.map(server.kill, awake + asleep))
-
-
-def _disk_mib(folder: Path) -> float:
-    blocks = 0
-    for path in folder.rglob("*"):
-        with contextlib.suppress(FileNotFoundError):
-            blocks += path.lstat().st_blocks
-    return blocks / 2048
-
-
-def _meminfo_mib(name: str) -> float:
-    lines = Path("/proc/meminfo").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(f"{name}:")) / 1024
 
 
 def _describe(server: Server, qemu: str) -> dict[str, str | int]:
@@ -245,7 +243,7 @@ def _describe(server: Server, qemu: str) -> dict[str, str | int]:
     return {
         "cpu": cpu[1] if cpu else platform.machine(),
         "cores": len(os.sched_getaffinity(0)),
-        "memory_gib": round(_meminfo_mib("MemTotal") / 1024),
+        "memory_gib": round(proc_mib("meminfo", "MemTotal") / 1024),
         "linux": platform.release(),
         "file_system": output("findmnt", "-no", "FSTYPE", "-T", str(server.state)),
         "qemu": output(qemu, "--version").partition("version ")[2].partition(" ")[0],

@@ -41,6 +41,36 @@ _ROWS = (
     ("density_pss", "  memory of the server and its VMMs (PSS)", "MiB"),
     ("density_memory", "  fall in the host's available memory", "MiB"),
     ("density_disk", "  growth of the state folder", "MiB"),
+    ("crowd_live", "crowd: live sandboxes", ""),
+    ("crowd_failed", "  failed requests", ""),
+    ("crowd_create", "  create and a first command", "ms"),
+    ("crowd_wake", "  a command that wakes its sandbox", "ms"),
+    ("crowd_time", "  all rounds", "s"),
+    ("crowd_running", "  running at once", ""),
+    ("crowd_memory", "  what those and the server take of the host", "MiB"),
+    ("crowd_overcommit", "  their nominal memory over that", "x"),
+    ("crowd_overcommit_least", "  the same at its least", "x"),
+    ("crowd_server", "  the server's own memory, with all paused", "MiB"),
+    ("crowd_disk", "  growth of the state folder", "MiB"),
+    ("churn_cycle", "churn: create, run and kill", "ms"),
+    ("churn_failed", "  failed cycles", ""),
+    ("churn_time", "  all cycles", "s"),
+    ("churn_cpu_vmm", "  a cycle's processor time in the VMM", "ms"),
+    ("churn_cpu_server", "    in the server", "ms"),
+    ("churn_cpu_client", "    in this client", "ms"),
+    *(
+        (f"churn_{name}_{when}", f"  {label} before" if when == "before" else "    after", unit)
+        for name, label, unit in (
+            ("memory", "the server's own memory", "MiB"),
+            ("descriptors", "its descriptors", ""),
+            ("threads", "its threads", ""),
+            ("namespaces", "its network namespaces", ""),
+            ("links", "the host's network links", ""),
+            ("processes", "VMM processes", ""),
+            ("disk", "the state folder", "MiB"),
+        )
+        for when in ("before", "after")
+    ),
 )
 
 # Each is one median over another.

@@ -5,6 +5,8 @@ import contextlib
 import dataclasses
 import http.client
 import json
+import math
+import os
 import re
 import struct
 import subprocess
@@ -17,12 +19,15 @@ from typing import Any
 
 from tercet import native
 
+Samples = dict[str, list[float]]
+
 MEMORY_MIB = 512
 DISK_MIB = 8192
 SPARES = 16
 
 _LIFETIME = {"timeout": 6 * 3600}
 _REQUEST_LIMIT_S = 1800  # the first request may build the base image
+_IDLE_CONNECTION_S = 300  # the server closes one after ten minutes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,8 +65,9 @@ class Server:
         for connection, _ in self._connections.values():
             connection.close()
 
-    def create(self, template: str = "base") -> Sandbox:
-        return Sandbox.described_by(self.control("POST", "/sandboxes", {"templateID": template, **_LIFETIME}).json())
+    def create(self, template: str = "base", metadata: dict[str, str] | None = None) -> Sandbox:
+        request = {"templateID": template, "metadata": metadata or {}, **_LIFETIME}
+        return Sandbox.described_by(self.control("POST", "/sandboxes", request).json())
 
     def kill(self, *sandboxes: Sandbox) -> None:
         for sandbox in sandboxes:
@@ -103,6 +109,9 @@ class Server:
             raise OSError(f"the server's metrics lack {pattern}")
         return found[1]
 
+    def count(self, state: str) -> int:
+        return int(self.metric(rf'^tercet_sandbox_sandboxes{{state="{state}"}} (\d+)'))
+
     def rest(self) -> None:
         """Waits until the spare VMMs are back."""
         deadline = time.monotonic() + 120
@@ -139,10 +148,11 @@ class Server:
     def _request(self, method: str, path: str, headers: dict[str, str], body: bytes | None) -> Reply:
         thread = threading.get_ident()
         if thread not in self._connections:
-            self._connections[thread] = http.client.HTTPConnection(self._address, timeout=_REQUEST_LIMIT_S), 0
+            self._connections[thread] = http.client.HTTPConnection(self._address, timeout=_REQUEST_LIMIT_S), -math.inf
         connection, last_used = self._connections[thread]
-        if time.monotonic() - last_used > 10:  # the server closes idle connections
+        if time.monotonic() - last_used > _IDLE_CONNECTION_S:
             connection.close()
+        self._connections[thread] = connection, -math.inf  # one that fails is not used again
         connection.request(method, path, body, headers)
         response = connection.getresponse()
         reply = Reply(response.headers, response.read())
@@ -175,9 +185,24 @@ def serve(state: Path, accelerator: str, spares: int = SPARES) -> Iterator[Serve
             process.wait()
 
 
+def proc_mib(file: str, label: str) -> float:
+    found = re.search(rf"^{label}:\s*(\d+) kB", Path("/proc", file).read_text(), re.MULTILINE)
+    if not found:
+        raise OSError(f"/proc/{file} lacks {label}")
+    return int(found[1]) / 1024
+
+
 def pss_mib(pid: int) -> float:
-    lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith("Pss:")) / 1024
+    return proc_mib(f"{pid}/smaps_rollup", "Pss")
+
+
+def disk_mib(folder: Path) -> float:
+    blocks = 0
+    for parent, folders, files in os.walk(folder):
+        for name in folders + files:
+            with contextlib.suppress(FileNotFoundError):
+                blocks += Path(parent, name).lstat().st_blocks
+    return blocks / 2048
 
 
 def _messages(stream: bytes) -> Iterator[dict[str, Any]]:
