@@ -91,7 +91,15 @@ def _bench_sandbox(arguments: argparse.Namespace) -> int:
     from tercet.bench import sandbox
 
     return sandbox.run(
-        arguments.only, arguments.repeats, arguments.accelerator, arguments.running, arguments.paused, arguments.json
+        arguments.only,
+        arguments.repeats,
+        arguments.accelerator,
+        arguments.running,
+        arguments.paused,
+        arguments.json,
+        live=arguments.live,
+        rounds=arguments.rounds,
+        cycles=arguments.cycles,
     )
 
 
@@ -184,8 +192,8 @@ def _parser() -> argparse.ArgumentParser:
         "--only",
         nargs="+",
         choices=bench.SANDBOX_ROWS,
-        default=bench.SANDBOX_ROWS[:-1],
-        help="default: all but density",
+        default=bench.SANDBOX_ROWS[:4],
+        help="default: all but density, crowd and churn",
     )
     boxes.add_argument(
         "--repeats", type=positive, default=200, metavar="N", help="slow rows take fewer; default: %(default)s"
@@ -193,6 +201,9 @@ def _parser() -> argparse.ArgumentParser:
     boxes.add_argument("--accelerator", choices=("auto", "kvm", "tcg"), default="auto", help="default: KVM if it works")
     boxes.add_argument("--running", type=positive, default=200, metavar="N", help="for density; default: %(default)s")
     boxes.add_argument("--paused", type=positive, default=1000, metavar="N", help="for density; default: %(default)s")
+    boxes.add_argument("--live", type=positive, default=2000, metavar="N", help="for crowd; default: %(default)s")
+    boxes.add_argument("--rounds", type=positive, default=2, metavar="N", help="of waking; default: %(default)s")
+    boxes.add_argument("--cycles", type=positive, default=20_000, metavar="N", help="for churn; default: %(default)s")
     boxes.add_argument("--json", action="store_true", help="print the figures and every sample as JSON")
 
     agents = _command(parts, "agent", "time the agent's steps beside LangGraph and DBOS, and its memory", _bench_agent)
