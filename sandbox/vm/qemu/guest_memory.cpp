@@ -193,6 +193,7 @@ void GuestMemory::forget_freed() {
 
 void GuestMemory::adopt(const ExtentMap& head) {
   clean_ = head;
+  next_look_for_freed_ = Clock::now();
   for (const Area& area : areas()) {
     if (area.inode == 0) continue;
     std::uint64_t accounted = area.start;
