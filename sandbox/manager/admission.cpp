@@ -15,6 +15,7 @@ constexpr std::chrono::milliseconds kMeasureInterval{100};
 constexpr std::chrono::milliseconds kWaiterInterval{250};
 constexpr std::chrono::seconds kNewcomerTime{2};  // a guest's first command comes at once, and makes it grow
 constexpr std::chrono::seconds kLongestStart{5};  // past this, a guest that hangs no longer keeps others waiting
+constexpr std::chrono::milliseconds kIdleInASecond{20};
 constexpr std::uint64_t kRestoredBytes = 32 * kMiB;
 constexpr std::uint64_t kBootedBytes = 160 * kMiB;
 constexpr int kRepeatsBySdks = 4;
@@ -108,6 +109,16 @@ bool Admission::has_room(const Arrival& arrival) const {
   return free_for(arrival.returns) >= expected_of(arrival);
 }
 
+bool Admission::may_return(const Shape& shape, bool awaited) {
+  if (has_room({.shape = shape, .returns = true})) return true;
+  const std::scoped_lock lock(mutex_);
+  if (awaited) {
+    owed_ = expected_of({shape});
+    owed_until_ = Clock::now() + 3 * kMeasureInterval;
+  }
+  return false;
+}
+
 Admission::Status Admission::status() const {
   const std::scoped_lock lock(mutex_);
   Status status{.budget = budget_, .free = free_for(false), .waiting = queue_.size()};
@@ -191,11 +202,16 @@ void Admission::measure_memory(const HostMemory::Reading& host) {
     MemoryUse& use = *guests.emplace_back(&tenant->memory_);
     use.previous = std::exchange(use.bytes, tenant->gauge_->private_bytes());
     use.floor = std::min(use.floor, use.bytes);
+    use.idle =
+        Clock::now() - tenant->since_ > kNewcomerTime && !use.held && tenant->processor_.last_second < kIdleInASecond;
     within_reach += use.bytes;
   }
   limit_ = std::min(budget_, within_reach - std::min(within_reach, host_reserve(host.total)));
   admit_waiters();
-  plan_relief(guests, limit_, lacking_);
+  Shortage shortage{lacking_, lacking_ > 0 && queue_.front()->returns};
+  if (Clock::now() < owed_until_ && charged_ + owed_ > line_for(true))
+    shortage = {charged_ + owed_ - line_for(true), true};
+  plan_relief(guests, limit_, shortage);
 }
 
 void Admission::share_processor() {

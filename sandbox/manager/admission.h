@@ -69,6 +69,8 @@ class Admission {
   std::unique_ptr<Tenancy> enter(const Arrival& arrival, const std::function<void()>& check = [] {});
   std::unique_ptr<Tenancy> adopt(const Shape& shape, pid_t vmm);  // whether or not there is room
   bool has_room(const Arrival& arrival) const;
+  // For an evicted guest that cannot wait in enter(). If it is `awaited`, room is made for as long as it keeps asking.
+  bool may_return(const Shape& shape, bool awaited);
 
   struct Status {
     std::uint64_t budget = 0;
@@ -105,6 +107,8 @@ class Admission {
   std::uint64_t limit_ = 0;    // the budget, or less while others use the host's memory
   std::uint64_t charged_ = 0;  // what tenants take, or are about to
   std::uint64_t lacking_ = 0;  // for the first in the queue
+  std::uint64_t owed_ = 0;     // to a guest that has asked to return
+  Deadline owed_until_;
   std::jthread watcher_;
 };
 

@@ -13,7 +13,7 @@
 
 namespace tercet::sandbox {
 
-// Does what no request asks for: looks over the sandboxes ten times a second, and collects unreferenced layers.
+// Does what no request asks for: looks over the sandboxes up to ten times a second, and collects unreferenced layers.
 class Caretaker {
  public:
   using Roll = std::function<std::vector<std::shared_ptr<Sandbox>>()>;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <utility>
 
 namespace tercet::sandbox {
 namespace {
@@ -13,11 +14,11 @@ constexpr int kSpinningSeconds = 3;
 
 }  // namespace
 
-void plan_relief(std::span<MemoryUse*> guests, std::uint64_t limit, std::uint64_t wanted) {
+void plan_relief(std::span<MemoryUse*> guests, std::uint64_t limit, Shortage shortage) {
   std::uint64_t used = 0;
   for (const MemoryUse* guest : guests) used += guest->bytes;
-  const std::uint64_t calm = limit / 100 * kShedPercent;
-  const std::uint64_t target = std::min(calm, used - std::min(used, wanted));
+  const std::uint64_t roomy = used - std::min(used, shortage.bytes);
+  const std::uint64_t target = std::min(limit / 100 * kShedPercent, roomy);
 
   std::uint64_t left = used;
   if (left > target) std::ranges::stable_sort(guests, std::greater{}, &MemoryUse::sheddable);
@@ -30,13 +31,15 @@ void plan_relief(std::span<MemoryUse*> guests, std::uint64_t limit, std::uint64_
     guest->held = used > limit && is_culprit && (guest->held || guest->bytes > guest->previous);
   }
 
-  if (left <= limit) return;
+  const std::uint64_t limit_for_idle = shortage.owed ? std::min(limit, roomy) : limit;
+  if (left <= limit_for_idle) return;
   const auto remainder = [](const MemoryUse* guest) {
     return guest->relief == Relief::shed ? guest->floor : guest->bytes;
   };
-  std::ranges::stable_sort(guests, std::greater{}, remainder);
+  std::ranges::stable_sort(guests, std::greater{},
+                           [&](const MemoryUse* guest) { return std::pair(guest->idle, remainder(guest)); });
   for (MemoryUse* guest : guests) {
-    if (left <= limit || !guest->evictable) continue;
+    if (left <= (guest->idle ? limit_for_idle : limit) || !guest->evictable) continue;
     left -= remainder(guest);
     guest->relief = Relief::evict;
   }

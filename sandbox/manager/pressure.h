@@ -25,6 +25,7 @@ struct MemoryUse {
   std::uint64_t previous = 0;  // at the look before
   std::uint64_t floor = 0;     // the least since it last shed, which shedding again would not free
   bool evictable = false;
+  bool idle = false;
 
   Relief relief = Relief::none;
   bool held = false;  // it must stand still
@@ -32,8 +33,14 @@ struct MemoryUse {
   std::uint64_t sheddable() const { return bytes > floor ? bytes - floor : 0; }
 };
 
-// Sets each guest's `relief` and `held`. `wanted` is what a request that waits for admission lacks.
-void plan_relief(std::span<MemoryUse*> guests, std::uint64_t limit, std::uint64_t wanted);
+// What a guest that waits for admission lacks.
+struct Shortage {
+  std::uint64_t bytes = 0;
+  bool owed = false;  // it was evicted and somebody waits for it, so idle guests make way
+};
+
+// Sets each guest's `relief` and `held`.
+void plan_relief(std::span<MemoryUse*> guests, std::uint64_t limit, Shortage shortage);
 
 struct ProcessorUse {
   std::chrono::milliseconds last_second{};
