@@ -457,9 +457,9 @@ Sandbox::Chore Sandbox::next_chore() {
   if (has_ended()) return Chore::recover;
   if (wall_now() >= record_.info.ends_at) return Chore::expire;
   if (!machine_) {
-    const bool is_due = record_.phase == Phase::running;
-    return is_due && services_.admission.has_room({.shape = record_.info.shape, .returns = true}) ? Chore::restore
-                                                                                                  : Chore::none;
+    if (record_.phase != Phase::running) return Chore::none;
+    const std::scoped_lock lock(state_);
+    return services_.admission.may_return(record_.info.shape, leases_ > 0) ? Chore::restore : Chore::none;
   }
   if (tenancy_->relief() != Relief::none || (held_ && !tenancy_->held())) return Chore::relieve;
 
