@@ -144,6 +144,8 @@ void tune_kernel() {
   checked(setrlimit(RLIMIT_NOFILE, &files), "raise the limit of open files");
   write_text("/proc/sys/fs/inotify/max_user_instances", "1024");
   write_text("/proc/sys/fs/inotify/max_user_watches", "262144");
+  // Nobody gets memory while the kernel lists thousands of processes before each one that it kills.
+  write_text("/proc/sys/vm/oom_dump_tasks", "0");
   write_text("/proc/sys/net/ipv4/ping_group_range", "0 2147483647");
   write_text("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
   // The network has no IPv6, and looking for a router would keep waking the guest.

@@ -5,12 +5,15 @@
 #include <thread>
 
 #include "common/text.h"
+#include "image/image_store.h"
 
 namespace tercet::sandbox {
 namespace {
 
 // What the guest is still tidying away when it is saved, every sandbox would have to finish.
 constexpr std::chrono::milliseconds kSettling{300};
+// A kernel reports its free memory in two passes, two seconds apart, and the template is then smaller by that.
+constexpr std::chrono::milliseconds kReportingFreeMemory{4300};
 constexpr std::chrono::milliseconds kCheckInterval{100};
 constexpr std::chrono::milliseconds kReadyInterval{500};
 constexpr std::chrono::minutes kReadyLimit{10};
@@ -198,10 +201,13 @@ void Workbench::start_up(const BuildMark& build, ProcessDefaults defaults) {
 }
 
 StoredSnapshot Workbench::finish(SourceRecord& source) {
+  const Deadline reported = Clock::now() + kReportingFreeMemory;
   if (!source.info.build.ready_command.empty()) start_up(source.info.build, source.defaults);
   warm_up(link_, source.defaults.user);
   link_.sync_disk(Clock::now() + kAnswerLimit);  // or every sandbox would write the same blocks again
   std::this_thread::sleep_for(kSettling);
+  // Beside a download the wait is short. Someone who builds, or tries a local image, would feel it each time.
+  if (source.automatic && !is_local_image(source.info.image)) std::this_thread::sleep_until(reported);
   StoredSnapshot stored = store_snapshot(machine_->capture(Machine::After::hold).snapshot, services_.store);
   source.snapshot = stored.id;
   source.requirements = stored.contents.kind.requirements();
