@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "common/error.h"
+#include "os/nap.h"
 
 namespace tercet::sandbox {
 namespace {
@@ -226,11 +227,7 @@ void Admission::share_processor() {
 }
 
 void Admission::watch(const std::stop_token& stop) {
-  std::mutex unshared;
-  std::unique_lock lock(unshared);
-  std::condition_variable_any stopped;
-  for (std::uint64_t look = 1; !stopped.wait_for(lock, stop, kMeasureInterval, [&] { return stop.stop_requested(); });
-       ++look) {
+  for (std::uint64_t look = 1; nap(stop, kMeasureInterval); ++look) {
     try {
       measure_memory(host_.read());
       if (look % (std::chrono::seconds(1) / kMeasureInterval) == 0) share_processor();
