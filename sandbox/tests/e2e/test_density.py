@@ -164,7 +164,9 @@ def test_a_build_that_outgrows_the_budget_finishes_whole(start_server):
 
 def test_a_fork_bomb_a_full_disk_a_glutton_and_endless_output_harm_only_their_sandboxes(start_server):
     server = start_server("--memory-budget", 1024, "--memory", 160, "--disk", 32)
-    neighbour, bomb, hoarder, talker = (server.create() for _ in range(4))
+    bomb = server.create()
+    (bombs_vmm,) = server.vmms()
+    neighbour, hoarder, talker = (server.create() for _ in range(3))
 
     with pytest.raises(CommandExitException, match="No space left"):
         output(hoarder, "cat /dev/zero >hoard")
@@ -177,7 +179,7 @@ def test_a_fork_bomb_a_full_disk_a_glutton_and_endless_output_harm_only_their_sa
     background(talker, "cat /dev/zero").disconnect()
     unread = background(talker, "cat /dev/zero")
     background(bomb, "f() { f | f & }; f 2>/dev/null; sleep infinity", user="root")
-    eventually(lambda: "Out of memory" in str(server.request("GET", f"/sandboxes/{bomb.sandbox_id}/logs")[1]))
+    eventually(lambda: private_mib(bombs_vmm) > 90)
     assert output(neighbour, "echo well") == "well"
     bomb.commands.list(request_timeout=300)
     assert talker.commands.kill(unread.pid)
