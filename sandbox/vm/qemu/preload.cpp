@@ -32,9 +32,9 @@ void cut_out_of_layers(std::uint64_t start, std::uint64_t end) {
   start = std::max<std::uint64_t>(start, layers_start);
   end = std::min<std::uint64_t>(end, layers_end);
   if (start >= end || cuts_left-- <= 0) return;
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  static_cast<void>(mmap(reinterpret_cast<void*>(start), end - start, PROT_READ | PROT_WRITE,
-                         MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE | MAP_ANONYMOUS, -1, 0));
+  void* address = reinterpret_cast<void*>(start);  // NOLINT(performance-no-int-to-ptr)
+  constexpr int kEmpty = MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE | MAP_ANONYMOUS;
+  if (mmap(address, end - start, PROT_READ | PROT_WRITE, kEmpty, -1, 0) == MAP_FAILED) cuts_left = 0;
 }
 
 int map_over_memory(const MapRequest& request, int file) {
