@@ -73,6 +73,12 @@ def _bench_ep(arguments: argparse.Namespace) -> int:
     return ep.run(ep.Options(**options), arguments.argv)
 
 
+def _bench_fleet(arguments: argparse.Namespace) -> int:
+    from tercet.bench import sandbox_fleet
+
+    return sandbox_fleet.run(arguments.etcd, arguments.s3, arguments.sandboxes, arguments.json)
+
+
 def _bench_agent(arguments: argparse.Namespace) -> int:
     from tercet.bench import agent
 
@@ -205,6 +211,12 @@ def _parser() -> argparse.ArgumentParser:
     boxes.add_argument("--rounds", type=positive, default=2, metavar="N", help="of waking; default: %(default)s")
     boxes.add_argument("--cycles", type=positive, default=20_000, metavar="N", help="for churn; default: %(default)s")
     boxes.add_argument("--json", action="store_true", help="print the figures and every sample as JSON")
+
+    fleet = _command(parts, "fleet", "count what each operation on a sandbox asks of etcd and S3", _bench_fleet)
+    fleet.add_argument("--etcd", required=True, metavar="URL", help="with a path that no fleet in use has")
+    fleet.add_argument("--s3", required=True, metavar="URL", help="likewise; the template `base` stays there")
+    fleet.add_argument("--sandboxes", type=positive, default=50, metavar="N", help="default: %(default)s")
+    fleet.add_argument("--json", action="store_true", help="print the figures as JSON")
 
     agents = _command(parts, "agent", "time the agent's steps beside LangGraph and DBOS, and its memory", _bench_agent)
     agents.add_argument(

@@ -163,10 +163,10 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(state: Path, accelerator: str, spares: int = SPARES) -> Iterator[Server]:
+def serve(state: Path, accelerator: str, spares: int = SPARES, flags: Sequence[str] = ()) -> Iterator[Server]:
     options: Sequence[object] = (
         *("--listen", "127.0.0.1:0", "--state", state, "--accelerator", accelerator, "--spare-machines", spares),
-        *("--memory", MEMORY_MIB, "--disk", DISK_MIB, "--no-outbound", "--json"),
+        *("--memory", MEMORY_MIB, "--disk", DISK_MIB, "--no-outbound", "--json", *flags),
     )
     command = [str(native.program("tercet-sandbox")), "serve", *map(str, options)]
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True) as process:

@@ -1,13 +1,15 @@
 """Fleets that differ from the usual one: full members, TLS, and an etcd of three that asks for credentials."""
 
 import contextlib
+import json
 import os
 import subprocess
+import sys
 
 import pytest
 from authority import Authority
 from fleet import CHOSEN, Etcd, Fleet, small_image
-from harness import eventually, output
+from harness import PROGRAM, eventually, output
 
 pytestmark = pytest.mark.long
 
@@ -111,3 +113,14 @@ def test_an_etcd_of_three_with_tls_and_a_password_loses_each_server_in_turn(flee
     finally:
         for server in servers:
             server.stop()
+
+
+def test_the_benchmark_counts_what_operations_ask_of_etcd_and_s3(fleet, site, tmp_path):
+    command = [sys.executable, "-m", "tercet", "bench", "fleet", "--etcd", fleet.etcd_url, "--s3", fleet.s3_url]
+    environment = {**os.environ, **site.s3.environment, "PATH": f"{PROGRAM.parent}:{os.environ['PATH']}"}
+    printed = subprocess.check_output([*command, "--sandboxes", "3", "--json"], env={**environment, "TMPDIR": tmp_path})
+    rows = json.loads(printed)["rows"]
+    assert (rows["a command"]["S3 requests"], rows["kill"]["S3 requests"]) == (0, 0)
+    assert rows["pause after it"]["S3 KiB sent"] > 100
+    assert fleet.stored("sandboxes/") == {}
+    assert not list(tmp_path.iterdir())
