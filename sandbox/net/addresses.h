@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <cstddef>
 #include <cstdint>
+#include <span>
 
 namespace tercet::sandbox {
 
@@ -17,8 +19,37 @@ struct Subnet {
   constexpr bool holds(Ipv4 address) const { return (address ^ first) >> (32 - prefix) == 0; }
 };
 
+struct AddressRange {
+  Ipv4 first;
+  Ipv4 last;
+
+  bool operator==(const AddressRange&) const = default;
+};
+
+inline constexpr AddressRange kEveryAddress{0, ipv4(255, 255, 255, 255)};
+inline constexpr std::size_t kMostOutboundRules = 1024;  // in each of a sandbox's two lists
+
+// The ranges are ascending and apart.
+constexpr bool ranges_hold(std::span<const AddressRange> ranges, Ipv4 address) {
+  const auto found = std::ranges::lower_bound(ranges, address, {}, &AddressRange::last);
+  return found != ranges.end() && found->first <= address;
+}
+
 inline constexpr Ipv4 kLoopback = ipv4(127, 0, 0, 1);
 inline constexpr Subnet kLoopbackSubnet{ipv4(127, 0, 0, 0), 8};
+
+// What domain rules apply to, and where a NameGate takes each.
+inline constexpr std::uint16_t kDnsPort = 53;
+inline constexpr std::uint16_t kHttpPort = 80;
+inline constexpr std::uint16_t kTlsPort = 443;
+inline constexpr Ipv4 kLoopbackGate = ipv4(127, 198, 18, 2);  // in user mode
+
+struct GatePorts {
+  std::uint16_t dns_udp = 0;
+  std::uint16_t dns_tcp = 0;
+  std::uint16_t http = 0;
+  std::uint16_t tls = 0;
+};
 
 // Between a guest and its slot.
 inline constexpr Subnet kGuestSubnet{ipv4(198, 18, 0, 0), 16};

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "common/error.h"
+#include "net/resolver.h"
 
 namespace tercet::sandbox {
 namespace {
@@ -25,13 +26,6 @@ Fd relay_socket(int type) {
   checked(bind(listener.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address), "open the DNS relay");
   if (type == SOCK_STREAM) checked(listen(listener.get(), SOMAXCONN), "open the DNS relay");
   return listener;
-}
-
-std::uint16_t bound_port(const Fd& listener) {
-  sockaddr_in address{};
-  socklen_t size = sizeof address;
-  checked(getsockname(listener.get(), reinterpret_cast<sockaddr*>(&address), &size), "read the DNS relay's port");
-  return ntohs(address.sin_port);
 }
 
 // A whole DNS message fits in a socket's buffer, so a peer that lets it fill has stopped reading.

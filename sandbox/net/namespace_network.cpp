@@ -41,7 +41,7 @@ class NamespaceNetwork final : public Network {
 
   std::unique_ptr<NetworkSlot> adopt(int number, int vmm_pid) override {
     auto space = std::make_unique<SlotNamespace>(group_, number, vmm_pid);
-    if (!outbound_) space->set_outbound(false);
+    if (!outbound_) space->set_policy(OutboundPolicy(OutboundRules::off()));
     remember(*space);
     return std::make_unique<Slot>(*this, std::move(space));
   }
@@ -65,7 +65,9 @@ class NamespaceNetwork final : public Network {
 
     int number() const override { return space_->number(); }
     NetworkPlug plug() const override { return space_->plug(); }
-    void set_outbound(bool allowed) override { space_->set_outbound(allowed && network_.outbound_); }
+    void set_rules(const OutboundRules& rules) override {
+      space_->set_policy(OutboundPolicy(network_.outbound_ ? rules : OutboundRules::off()));
+    }
 
    private:
     NamespaceNetwork& network_;

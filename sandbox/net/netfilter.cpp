@@ -70,6 +70,37 @@ void Netfilter::add(const NftSet& set, const std::vector<std::uint8_t>& elements
   commit({message.end()});
 }
 
+// The kernel takes a range as its first address, and the one after its last.
+void Netfilter::replace(const NftSet& set, const std::vector<AddressRange>& ranges) {
+  constexpr std::size_t kRangesInAMessage = 512;  // an attribute holds less than 64 KiB
+  std::vector changes{set_message(NFT_MSG_DELSETELEM, ranges.empty() ? NLM_F_ACK : 0, set)};
+  for (std::span rest(ranges); !rest.empty();) {
+    const std::span part = rest.first(std::min(rest.size(), kRangesInAMessage));
+    rest = rest.subspan(part.size());
+    NetlinkMessage message = set_message(NFT_MSG_NEWSETELEM, NLM_F_CREATE | (rest.empty() ? NLM_F_ACK : 0), set);
+    const auto element = [&](Ipv4 key) -> NetlinkMessage& {
+      return message.begin(NFTA_LIST_ELEM).begin(NFTA_SET_ELEM_KEY).big_endian(NFTA_DATA_VALUE, key).end();
+    };
+    message.begin(NFTA_SET_ELEM_LIST_ELEMENTS);
+    for (const AddressRange& range : part) {
+      element(range.first).end();
+      if (range.last != kEveryAddress.last)
+        element(range.last + 1).big_endian(NFTA_SET_ELEM_FLAGS, NFT_SET_ELEM_INTERVAL_END).end();
+    }
+    changes.push_back(message.end());
+  }
+  commit(std::move(changes));
+}
+
+bool Netfilter::has(const NftSet& set) {
+  const NetlinkMessage question = nftables_message(NFT_MSG_GETSET, NLM_F_ACK, set.family)
+                                      .text(NFTA_SET_TABLE, set.table)
+                                      .text(NFTA_SET_NAME, set.name);
+  if (socket_.try_request({question})) return true;
+  if (errno != ENOENT) throw_errno("read a sandbox's network rules");
+  return false;
+}
+
 void Netfilter::empty(const std::vector<NftSet>& sets) {
   std::vector<NetlinkMessage> changes;
   changes.reserve(sets.size());
@@ -95,10 +126,23 @@ void Netfilter::forget_flows_from(Ipv4 source) {
   NetlinkMessage dump = flow_message(IPCTNL_MSG_CT_GET, NLM_F_DUMP);
   dump.begin(CTA_TUPLE_ORIG).begin(CTA_TUPLE_IP).big_endian(CTA_IP_V4_SRC, source).end().end();
   dump.begin(CTA_FILTER).number(CTA_FILTER_ORIG_FLAGS, kFilterBySource).end();
+  // Kernels before 5.8 ignore the filter.
+  forget_listed(dump, [&](const TrackedFlow& flow) { return flow.source == source; });
+}
+
+void Netfilter::forget_flows_if(const std::function<bool(const TrackedFlow&)>& is_over) {
+  forget_listed(flow_message(IPCTNL_MSG_CT_GET, NLM_F_DUMP), is_over);
+}
+
+void Netfilter::forget_listed(const NetlinkMessage& dump, const std::function<bool(const TrackedFlow&)>& is_over) {
   for (const std::string& reply : socket_.request(dump, "list flows")) {
     const NetlinkAttributes flow = attributes_after<nfgenmsg>(reply);
-    // Kernels before 5.8 ignore the filter.
-    if (flow.inside(CTA_TUPLE_ORIG).inside(CTA_TUPLE_IP).big_endian(CTA_IP_V4_SRC) != source) continue;
+    const NetlinkAttributes tuple = flow.inside(CTA_TUPLE_ORIG);
+    const NetlinkAttributes addresses = tuple.inside(CTA_TUPLE_IP);
+    const auto protocol = value_from<std::uint8_t>(tuple.inside(CTA_TUPLE_PROTO).bytes(CTA_PROTO_NUM));
+    if (!is_over({addresses.big_endian(CTA_IP_V4_SRC), addresses.big_endian(CTA_IP_V4_DST), protocol,
+                  flow.big_endian(CTA_MARK)}))
+      continue;
     NetlinkMessage removal = flow_message(IPCTNL_MSG_CT_DELETE, NLM_F_ACK);
     removal.put(CTA_TUPLE_ORIG | NLA_F_NESTED, flow.bytes(CTA_TUPLE_ORIG));
     if (!flow.bytes(CTA_ZONE).empty()) removal.put(CTA_ZONE, flow.bytes(CTA_ZONE));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <set>
 #include <string>
 #include <vector>
@@ -19,6 +20,14 @@ struct NftSet {
   const char* name;
 };
 
+// As its first packet had it.
+struct TrackedFlow {
+  Ipv4 source;
+  Ipv4 destination;
+  int protocol;
+  std::uint32_t mark;
+};
+
 // What must be quicker than starting nft, in the network namespace that it was made in. Not thread-safe.
 class Netfilter {
  public:
@@ -29,15 +38,19 @@ class Netfilter {
   std::vector<std::string> dropping_chains(int hook);
 
   void add(const NftSet& set, const std::vector<std::uint8_t>& elements);
+  void replace(const NftSet& set, const std::vector<AddressRange>& ranges);  // at one instant
+  bool has(const NftSet& set);
   void empty(const std::vector<NftSet>& sets);
 
   // These make connection tracking forget.
   void forget_flows();
   void forget_flows_marked(std::uint32_t mark);
   void forget_flows_from(Ipv4 source);
+  void forget_flows_if(const std::function<bool(const TrackedFlow&)>& is_over);
 
  private:
   void commit(std::vector<NetlinkMessage> changes);
+  void forget_listed(const NetlinkMessage& dump, const std::function<bool(const TrackedFlow&)>& is_over);
 
   Netlink socket_;
 };

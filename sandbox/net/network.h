@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "net/outbound_rules.h"
+
 namespace tercet::sandbox {
 
 // Every guest sees this network. Its own address is any other in it, and is hidden behind its slot's.
@@ -33,8 +35,12 @@ class NetworkSlot {
   virtual ~NetworkSlot() = default;
   virtual int number() const = 0;  // unique on this host among slots in use, in namespace mode; below 65,536
   virtual NetworkPlug plug() const = 0;
-  // A slot starts with outbound access off. This is on the path of every resume, so it must be quick.
-  virtual void set_outbound(bool allowed) = 0;
+  // A slot starts with outbound access off. This is on the path of every resume, so it must be quick. Flows that the
+  // rules do not allow have ended when it returns.
+  virtual void set_rules(const OutboundRules& rules) = 0;
+  void set_outbound(bool allowed) { set_rules(allowed ? OutboundRules() : OutboundRules::off()); }
+  // False if its VMM, started by an earlier release, knows only on and off. Other rules then switch access off.
+  virtual bool takes_any_rules() const { return true; }
 };
 
 // Thread-safe. Outlives its slots. Destroying it undoes what it did to the host.

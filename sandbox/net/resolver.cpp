@@ -5,6 +5,8 @@
 #include <fstream>
 #include <sstream>
 
+#include "common/error.h"
+
 namespace tercet::sandbox {
 
 std::string choose_resolver(std::string_view resolv_conf) {
@@ -34,6 +36,19 @@ std::optional<Ipv4> parse_ipv4(const std::string& text) {
   in_addr address{};
   if (inet_pton(AF_INET, text.c_str(), &address) != 1) return std::nullopt;
   return ntohl(address.s_addr);
+}
+
+std::string dotted(Ipv4 address) {
+  std::string text;
+  for (const int shift : {24, 16, 8, 0}) text += std::to_string(address >> shift & 255) + (shift > 0 ? "." : "");
+  return text;
+}
+
+std::uint16_t bound_port(const Fd& socket) {
+  sockaddr_in address{};
+  socklen_t size = sizeof address;
+  checked(getsockname(socket.get(), reinterpret_cast<sockaddr*>(&address), &size), "read a socket's port");
+  return ntohs(address.sin_port);
 }
 
 }  // namespace tercet::sandbox

@@ -4,6 +4,7 @@
 #include <string>
 #include <string_view>
 
+#include "common/fd.h"
 #include "net/addresses.h"
 
 namespace tercet::sandbox {
@@ -14,5 +15,7 @@ std::string choose_resolver(std::string_view resolv_conf);
 std::string host_resolver();
 
 std::optional<Ipv4> parse_ipv4(const std::string& text);
+std::string dotted(Ipv4 address);
+std::uint16_t bound_port(const Fd& socket);
 
 }  // namespace tercet::sandbox

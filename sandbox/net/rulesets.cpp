@@ -3,6 +3,7 @@
 #include <map>
 
 #include "common/fd.h"
+#include "net/resolver.h"
 
 namespace tercet::sandbox {
 namespace {
@@ -13,7 +14,8 @@ constexpr const char* kRefuseChain = R"(chain refuse {
     reject with icmp type admin-prohibited
   })";
 
-// The host has one table of neighbours for all namespaces, so a guest may use only a few addresses.
+// The host has one table of neighbours for all namespaces, so a guest may use only a few addresses. A sandbox's own
+// rules are the sets `outbound`, `refused` and `gated`; the last has protocols while a NameGate takes new flows.
 constexpr const char* kSlotTables = R"(
 table arp slot {
   set senders { type ipv4_addr; size 8; flags dynamic; }
@@ -25,20 +27,33 @@ table arp slot {
 table ip slot {
   set senders { type ipv4_addr; size 8; flags dynamic; }
   set outbound { type inet_proto; }
+  set refused { type ipv4_addr; flags interval; }
+  set gated { type inet_proto; }
   <refuse>
   chain admit {
     type filter hook prerouting priority raw; policy drop;
     iifname "<uplink>" accept
     ip hdrlength 5 ip saddr <guests> add @senders { ip saddr } accept
   }
+  chain redirect_to_gate {
+    ip daddr != { <closed> } tcp dport { 80, 443 } dnat to <guest_resolver>
+  }
   chain redirect_to_host {
     type nat hook prerouting priority dstnat;
     iifname "<tap>" ip daddr <guest_gateway> meta l4proto tcp dnat to <slot_gateway>
+    ip daddr @refused meta l4proto @gated iifname "<tap>" goto redirect_to_gate
     iifname "<tap>" ip daddr <guest_resolver> meta l4proto { tcp, udp } th dport 53 dnat to <slot_resolver>
   }
   chain input {
     type filter hook input priority filter; policy drop;
     iifname "<tap>" icmp type echo-request accept
+    ct state established,related accept
+    ct state != new goto refuse
+    iifname != "<tap>" goto refuse
+    meta l4proto != @gated goto refuse
+    ct count over 4096 goto refuse
+    ct status dnat accept
+    ip daddr <guest_resolver> th dport 53 accept
     goto refuse
   }
   chain forward {
@@ -48,6 +63,7 @@ table ip slot {
     ct state new ct count over 4096 goto refuse
     ct status dnat ct original ip daddr <guest_gateway> accept
     meta l4proto != @outbound goto refuse
+    ct original ip daddr @refused goto refuse
     ct state established,related accept
     ct mark set <mark>
     ct status dnat accept
@@ -56,6 +72,7 @@ table ip slot {
   }
   chain output {
     type filter hook output priority filter; policy drop;
+    meta mark <gate_mark> ct state new,established accept
     tcp flags & rst == rst accept
     icmp type { echo-reply, destination-unreachable, time-exceeded } accept
   }
@@ -113,12 +130,6 @@ table ip <table> {
 }
 )";
 
-std::string dotted(Ipv4 address) {
-  std::string text;
-  for (const int shift : {24, 16, 8, 0}) text += std::to_string(address >> shift & 255) + (shift > 0 ? "." : "");
-  return text;
-}
-
 std::string nft_text(const Subnet& subnet) { return dotted(subnet.first) + "/" + std::to_string(subnet.prefix); }
 std::string nft_text(int number) { return std::to_string(number); }
 
@@ -148,10 +159,13 @@ std::string slot_ruleset() {
   return filled(kSlotTables, {{"tap", kTapName},
                               {"uplink", kUplinkName},
                               {"mark", std::to_string(kOutboundMark)},
+                              {"gate_mark", std::to_string(kGateMark)},
                               {"guests", nft_text(kGuestSubnet)},
                               {"guest_gateway", dotted(kGuestGateway)},
                               {"guest_resolver", dotted(kGuestResolver)}});
 }
+
+std::string slot_upgrade_ruleset() { return "flush table arp slot\nflush table ip slot\n" + slot_ruleset(); }
 
 std::string host_ruleset(const std::string& table, const HostPolicy& policy) {
   const std::string ports = comma_separated(policy.host_ports);

@@ -16,8 +16,12 @@ inline constexpr const char* kUplinkName = "host";        // in a slot
 inline constexpr const char* kHostLinkPrefix = "tercet";  // on the host, followed by the slot's number
 inline constexpr std::uint32_t kOutboundMark = 1;         // in a slot, on flows that need outbound access
 
+inline constexpr int kGateMark = 2;  // in a slot, on its NameGate's packets, which only root can set
+
 // The same in every slot, so that a restarted server's options apply to the slots that it adopts.
 std::string slot_ruleset();
+// For a slot that an earlier release made. Its sets keep their elements.
+std::string slot_upgrade_ruleset();
 
 struct HostPolicy {
   std::uint32_t group = 0;  // of this server's links

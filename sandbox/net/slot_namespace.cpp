@@ -28,6 +28,8 @@ constexpr MacAddress kHostLinkMac{0x52, 0x55, 198, 19, 0, 1};
 constexpr int kPlainVnetHeaderBytes = 10;
 
 constexpr NftSet kOutboundProtocols{NFPROTO_IPV4, "slot", "outbound"};
+constexpr NftSet kRefusedAddresses{NFPROTO_IPV4, "slot", "refused"};
+constexpr NftSet kGatedProtocols{NFPROTO_IPV4, "slot", "gated"};
 constexpr NftSet kIpSenders{NFPROTO_IPV4, "slot", "senders"};
 constexpr NftSet kArpSenders{NFPROTO_ARP, "slot", "senders"};
 
@@ -109,22 +111,58 @@ SlotNamespace::SlotNamespace(std::uint32_t group, const std::function<int()>& ne
 }
 
 SlotNamespace::SlotNamespace(std::uint32_t group, int number, int vmm_pid)
-    : number_(number), namespace_(open_file("/proc/" + std::to_string(vmm_pid) + "/ns/net", O_RDONLY)) {
+    : number_(number),
+      namespace_(open_file("/proc/" + std::to_string(vmm_pid) + "/ns/net", O_RDONLY)),
+      narrowed_(true) {
   const auto link = Links().find(host_link_name(number));
   bool connected = false;
   in_network_namespace(namespace_.get(), [&] {
     const auto uplink = Links().find(kUplinkName);
     connected = link && link->group == group && uplink && uplink->peer_index == link->index;
     netfilter_ = std::make_unique<Netfilter>();
+    if (connected && !netfilter_->has(kRefusedAddresses)) load_ruleset(slot_upgrade_ruleset());
   });
   if (!connected)
     throw Error(Fault::not_found, "process " + std::to_string(vmm_pid) + " is not in this server's network slot " +
                                       std::to_string(number));
 }
 
+// At no step is anything open that neither the old rules nor the new allow.
+void SlotNamespace::set_policy(const OutboundPolicy& policy) {
+  const std::scoped_lock lock(mutex_);
+  if (policy.is_shut()) {
+    set_outbound(false);
+    if (narrowed_) netfilter_->empty({kGatedProtocols});
+    gate_.reset();
+    return;
+  }
+  if (narrowed_ || !policy.is_open()) narrow_to(policy);
+  set_outbound(true);
+}
+
+// A gate stays when its domains go, for the connections that are still allowed.
+void SlotNamespace::narrow_to(const OutboundPolicy& policy) {
+  const bool was_narrowed = std::exchange(narrowed_, true);
+  if (gate_)
+    gate_->set_policy(policy);
+  else if (policy.has_domains())
+    gate_ = std::make_unique<NameGate>(namespace_.get(), policy);
+  netfilter_->replace(kRefusedAddresses, policy.refused());
+  if (policy.has_domains())
+    netfilter_->add(kGatedProtocols, {IPPROTO_TCP, IPPROTO_UDP});
+  else if (was_narrowed)
+    netfilter_->empty({kGatedProtocols});
+  narrowed_ = !policy.is_open();
+  if (outbound_ == false && !was_narrowed) return;  // there are no flows, and the search takes milliseconds
+  // A socket that the guest keeps for its lookups must find the gate, or the resolver, anew.
+  netfilter_->forget_flows_if([&](const TrackedFlow& flow) {
+    return flow.mark == kOutboundMark ? policy.refuses(flow.destination)
+                                      : flow.destination == kGuestResolver && flow.protocol == IPPROTO_UDP;
+  });
+}
+
 // Changing a set's elements takes no lock that other namespaces share, as changing a route would.
 void SlotNamespace::set_outbound(bool allowed) {
-  const std::scoped_lock lock(mutex_);
   if (outbound_ == allowed) return;
   outbound_.reset();
   if (allowed) {
@@ -137,8 +175,9 @@ void SlotNamespace::set_outbound(bool allowed) {
 }
 
 void SlotNamespace::wipe() {
-  netfilter_->empty({kOutboundProtocols, kIpSenders, kArpSenders});
-  outbound_ = false;
+  netfilter_->empty({kOutboundProtocols, kRefusedAddresses, kGatedProtocols, kIpSenders, kArpSenders});
+  gate_.reset();
+  outbound_ = narrowed_ = false;
   netfilter_->forget_flows();
   // The search takes milliseconds, and many guests never send a packet.
   const std::uint64_t packets = Links().get(host_link_name(number_)).received_packets;

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "common/fd.h"
+#include "net/name_gate.h"
 #include "net/netfilter.h"
 #include "net/network.h"
 
@@ -31,11 +32,13 @@ class SlotNamespace {
   int number() const { return number_; }
   NetworkPlug plug() const { return {.network_namespace = namespace_.get(), .tap = tap_.get()}; }
   bool adopted() const { return !tap_; }
-  void set_outbound(bool allowed);
+  void set_policy(const OutboundPolicy& policy);
   // Leaves nothing of the last guest, here or on the host.
   void wipe();
 
  private:
+  void set_outbound(bool allowed);
+  void narrow_to(const OutboundPolicy& policy);
   void reset_tap();
 
   int number_ = 0;
@@ -44,6 +47,8 @@ class SlotNamespace {
   std::unique_ptr<Netfilter> netfilter_;
   std::mutex mutex_;
   std::optional<bool> outbound_;  // unknown after an adoption
+  bool narrowed_ = false;         // whether the sets of refused addresses and gated protocols may have elements
+  std::unique_ptr<NameGate> gate_;
   std::uint64_t packets_at_last_wipe_ = 0;
 };
 

@@ -9,6 +9,7 @@
 #include "common/fd.h"
 #include "net/guard_rules.h"
 #include "net/modes.h"
+#include "net/name_gate.h"
 #include "net/netlink.h"
 #include "net/resolver.h"
 
@@ -19,6 +20,8 @@ std::string_view guard_library_bytes();
 namespace {
 
 constexpr const char* kRulesExtension = ".rules";
+constexpr std::size_t kGuardRevisionOffset = sizeof(GuardRules);
+static_assert(sizeof(GuardFile) == kGuardRevisionOffset + sizeof(std::uint32_t) + 2 * sizeof(GuardTable));
 
 class UserNetwork final : public Network {
  public:
@@ -40,7 +43,8 @@ class UserNetwork final : public Network {
     try {
       Fd file = open_file(rules_path(number), O_RDWR | O_CREAT | O_EXCL);
       write_at(file.get(), bytes_of(first_rules_), 0);
-      return std::make_unique<Slot>(*this, number, std::move(file));
+      checked(ftruncate(file.get(), sizeof(GuardFile)), "size a sandbox's network rules");
+      return std::make_unique<Slot>(*this, number, std::move(file), GuardRules::kVersion, false);
     } catch (const Error&) {
       unlink(rules_path(number).c_str());
       throw;
@@ -51,13 +55,13 @@ class UserNetwork final : public Network {
     Fd file = open_file(rules_path(number), O_RDWR);
     GuardRules rules;
     read_at(file.get(), {reinterpret_cast<char*>(&rules), sizeof rules}, 0);
-    if (rules.version != GuardRules::kVersion)
+    if (rules.version == 0 || rules.version > GuardRules::kVersion)
       throw Error(Fault::corrupt, rules_path(number).string() + " has an unknown version");
     rules.host_ports = first_rules_.host_ports;
     if (!outbound_) rules.outbound_period = 0;
     write_at(file.get(), bytes_of(rules), 0);
     const std::scoped_lock lock(mutex_);
-    return std::make_unique<Slot>(*this, number, std::move(file));
+    return std::make_unique<Slot>(*this, number, std::move(file), rules.version, true);
   }
 
   void sweep() override {
@@ -72,15 +76,18 @@ class UserNetwork final : public Network {
   class Slot final : public NetworkSlot {
    public:
     // With the network's mutex held.
-    Slot(UserNetwork& network, int number, Fd file)
+    Slot(UserNetwork& network, int number, Fd file, std::uint32_t version, bool adopted)
         : network_(network),
           number_(number),
           file_(std::move(file)),
-          read_only_(open_file(network.rules_path(number), O_RDONLY)) {
+          read_only_(open_file(network.rules_path(number), O_RDONLY)),
+          has_tables_(version > 1),
+          narrowed_(adopted && has_tables_) {
       network_.numbers_.insert(number_);
     }
 
     ~Slot() override {
+      close_gate();
       const std::scoped_lock lock(network_.mutex_);
       unlink(network_.rules_path(number_).c_str());
       network_.numbers_.erase(number_);
@@ -91,12 +98,58 @@ class UserNetwork final : public Network {
       return {.guard_library = network_.library_.get(), .guard_rules = read_only_.get()};
     }
 
-    void set_outbound(bool allowed) override {
+    bool takes_any_rules() const override { return has_tables_; }
+
+    void set_rules(const OutboundRules& rules) override {
+      const OutboundPolicy policy(rules);
       const std::scoped_lock lock(mutex_);
+      if (!network_.outbound_ || policy.is_shut() || (!has_tables_ && !policy.is_open())) {
+        switch_outbound(false);
+        close_gate();
+        return;
+      }
+      if (narrowed_ || !policy.is_open()) narrow_to(policy);
+      switch_outbound(true);
+    }
+
+   private:
+    // A gate stays when its domains go, for the connections that are still allowed.
+    void narrow_to(const OutboundPolicy& policy) {
+      narrowed_ = true;
+      if (gate_)
+        gate_->set_policy(policy);
+      else if (policy.has_domains())
+        gate_ = std::make_unique<NameGate>(-1, policy);
+      GuardTable table{.gate = policy.has_domains() ? gate_->ports() : GatePorts(),
+                       .refused_count = static_cast<std::uint32_t>(policy.refused().size())};
+      std::ranges::copy(policy.refused(), table.refused.begin());
+
+      std::uint32_t revision = 0;
+      read_at(file_.get(), {reinterpret_cast<char*>(&revision), sizeof revision}, kGuardRevisionOffset);
+      ++revision;
+      write_at(file_.get(),
+               bytes_of(table).substr(0, offsetof(GuardTable, refused) + table.refused_count * sizeof(AddressRange)),
+               kGuardRevisionOffset + sizeof revision + revision % 2 * sizeof table);
+      write_at(file_.get(), bytes_of(revision), kGuardRevisionOffset);
+      if (gate_) set_gate_lock(F_WRLCK);
+      narrowed_ = !policy.is_open();
+    }
+
+    void set_gate_lock(short type) const {
+      const struct flock whole{.l_type = type, .l_whence = SEEK_SET};
+      if (fcntl(file_.get(), F_OFD_SETLK, &whole) < 0 && type != F_UNLCK) throw_errno("lock a sandbox's network rules");
+    }
+
+    void close_gate() {
+      if (gate_) set_gate_lock(F_UNLCK);
+      gate_.reset();
+    }
+
+    void switch_outbound(bool allowed) {
       GuardRules rules;
       const std::span<char> head(reinterpret_cast<char*>(&rules), offsetof(GuardRules, host_ports));
       read_at(file_.get(), head, 0);
-      if (allowed && network_.outbound_) {
+      if (allowed) {
         if (rules.outbound_period == 0) rules.outbound_period = ++rules.last_period;
         rules.resolver = parse_ipv4(host_resolver()).value_or(kLoopback);
       } else {
@@ -105,11 +158,13 @@ class UserNetwork final : public Network {
       write_at(file_.get(), {head.data(), head.size()}, 0);
     }
 
-   private:
     UserNetwork& network_;
     int number_;
     Fd file_;
     Fd read_only_;
+    bool has_tables_;
+    bool narrowed_;  // whether the table in force may refuse anything
+    std::unique_ptr<NameGate> gate_;
     std::mutex mutex_;
   };
 

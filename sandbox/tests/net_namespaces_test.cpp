@@ -13,6 +13,7 @@
 #include "common/error.h"
 #include "common/spawn.h"
 #include "common/tool.h"
+#include "net/guard_rules.h"
 #include "net/host_firewall.h"
 #include "net/netfilter.h"
 #include "net/netlink.h"
@@ -55,13 +56,14 @@ class NetSlots : public NetworkWorld {
   }
 
   // Starts a server with one running and one spare slot in a child process, which is then killed.
-  std::pair<Survivor, Process> kill_a_server(const NetworkOptions& options) const {
+  std::pair<Survivor, Process> kill_a_server(const NetworkOptions& options, const OutboundRules& rules = {}) const {
     auto [report, report_end] = make_pipe();
     const pid_t server = fork();
     if (server == 0) {
       const auto network = open(options);
       const auto spare = network->acquire();
-      const auto slot = outbound_slot(*network);
+      const auto slot = network->acquire();
+      slot->set_rules(rules);
       const NetworkPlug plug = slot->plug();
       const Process vmm = spawn({.program = require_program("sleep", "coreutils"),
                                  .arguments = {"sleep", "120"},
@@ -75,6 +77,16 @@ class NetSlots : public NetworkWorld {
     waitpid(server, nullptr, 0);
     const std::string told = read_file("/proc/self/fd/" + std::to_string(report.get()));
     return {value_from<Survivor>(told), Process::adopt(told.substr(sizeof(Survivor))).value_or(Process())};
+  }
+
+  static Fd plug_of(const Process& vmm) {
+    return Fd(checked(static_cast<int>(syscall(SYS_pidfd_getfd, vmm.handle(), 0, 0)), "borrow a descriptor"));
+  }
+
+  PlayedGuest guest_at(const Fd& plug, const std::string& mode) const {
+    if (mode != "user") return PlayedGuest({.tap = plug.get()});
+    const auto lender = open({.mode = "user"}, "lender");
+    return PlayedGuest({.guard_library = lender->acquire()->plug().guard_library, .guard_rules = plug.get()});
   }
 };
 
@@ -271,6 +283,32 @@ TEST_F(NetSlots, DockersPolicyIsPassedAndAnOperatorsIsReported) {
   EXPECT_FALSE(reaches_far().first);
 }
 
+TEST_F(NetSlots, WhileItsServerIsDeadAGuestKeepsItsAddressRulesAndLosesItsDomains) {
+  const Service far(internet_, "0.0.0.0", 80);
+  const OutboundRules rules{{"a.test", "203.0.113.77"}, {kAllTraffic}};
+  for (const std::string mode : {"namespaces", "user"}) {
+    SCOPED_TRACE(mode);
+    auto [survivor, vmm] = kill_a_server({.mode = mode}, rules);
+    const Fd plug = plug_of(vmm);
+    const PlayedGuest guest = guest_at(plug, mode);
+    std::optional<Service> newcomer;  // on the port that the dead server's gate had
+    if (mode == "user") {
+      const auto file = value_from<GuardFile>(read_file("/proc/self/fd/" + std::to_string(plug.get())));
+      newcomer.emplace(host_, "0.0.0.0", file.tables[file.revision % 2].gate.http);
+      ASSERT_NE(newcomer->port, 0);
+    }
+    EXPECT_TRUE(far.answers_tcp(guest, "203.0.113.77"));
+    EXPECT_FALSE(guest.dial(kFarServer, 80) || guest.dial(kResolverAddress, 53));
+
+    const auto network = open({.mode = mode});
+    const auto slot = network->adopt(survivor.number, survivor.pid);
+    slot->set_rules(rules);
+    EXPECT_TRUE(guest.dial(kResolverAddress, 53));
+    slot->set_rules({});
+    EXPECT_TRUE(far.answers_tcp(guest, kFarServer));
+  }
+}
+
 TEST_F(NetSlots, AGuestKeepsItsNetworkWhileItsServerIsDeadAndIsAdopted) {
   const Service far(internet_, kFarServer, 80);
   const Service model(host_, "0.0.0.0", 8000);
@@ -278,11 +316,8 @@ TEST_F(NetSlots, AGuestKeepsItsNetworkWhileItsServerIsDeadAndIsAdopted) {
   for (const std::string mode : {"namespaces", "user"}) {
     SCOPED_TRACE(mode);
     auto [survivor, vmm] = kill_a_server({.mode = mode});
-    const Fd plug(checked(static_cast<int>(syscall(SYS_pidfd_getfd, vmm.handle(), 0, 0)), "borrow a descriptor"));
-    const auto lender = open({.mode = "user"}, "lender");
-    const PlayedGuest guest(mode == "user" ? NetworkPlug{.guard_library = lender->acquire()->plug().guard_library,
-                                                         .guard_rules = plug.get()}
-                                           : NetworkPlug{.tap = plug.get()});
+    const Fd plug = plug_of(vmm);
+    const PlayedGuest guest = guest_at(plug, mode);
     const Fd flow = guest.dial(kFarServer, 80);
     const Fd flow_end = far.accept();
     EXPECT_FALSE(model.answers_tcp(guest, kGatewayAddress) || model.answers_tcp(guest, kHost));

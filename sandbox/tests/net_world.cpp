@@ -94,8 +94,9 @@ Fd Machine::dial(const std::string& address, int port) const {
   return is_connected ? std::move(client) : Fd();
 }
 
-bool Machine::send_datagram(const Fd& from, const std::string& address, int port) const {
-  return sendto(from.get(), "?", 1, 0, destination(*this, address, port).get(), sizeof(sockaddr_in)) == 1;
+bool Machine::send_datagram(const Fd& from, const std::string& address, int port, std::string_view bytes) const {
+  return sendto(from.get(), bytes.data(), bytes.size(), 0, destination(*this, address, port).get(),
+                sizeof(sockaddr_in)) == std::ssize(bytes);
 }
 
 bool Machine::receives_datagram(const Fd& at) const {

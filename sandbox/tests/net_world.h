@@ -28,7 +28,7 @@ struct Machine {
 
   Fd socket(int type, int protocol = 0) const;
   Fd dial(const std::string& address, int port) const;  // none if it fails
-  bool send_datagram(const Fd& from, const std::string& address, int port) const;
+  bool send_datagram(const Fd& from, const std::string& address, int port, std::string_view bytes = "?") const;
   bool receives_datagram(const Fd& at) const;
   void run(const std::string& script) const;
   std::string output_of(const std::string& script) const;
