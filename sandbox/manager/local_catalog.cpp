@@ -63,8 +63,8 @@ LocalCatalog::LocalCatalog(const std::filesystem::path& file, bool must_exist) :
                 file.string() + " is empty, but layers are stored beside it. Restore it, and any -wal file");
   if (version == "0")
     database_.transaction(Sync::now, [&] { database_.script(kSchema); });
-  else if (version != "1" && version != "2")
-    throw Error(Fault::corrupt, file.string() + " has format version " + version + ", and this release reads 1 and 2");
+  else if (version != "1" && version != "2" && version != "3")
+    throw Error(Fault::corrupt, file.string() + " has format version " + version + ", and this release reads 1 to 3");
   database_.script(kTriggers);
 }
 
@@ -110,6 +110,11 @@ std::optional<SourceRecord> LocalCatalog::find_source(const std::string& id_or_n
   return source_of_row(rows[0]);
 }
 
+void LocalCatalog::require_version(int least) {
+  if (least > 1 && std::stoi(database_.query("PRAGMA user_version").at(0).at(0)) < least)
+    database_.script(("PRAGMA user_version = " + std::to_string(least)).c_str());
+}
+
 void LocalCatalog::insert(const StoredSnapshot& snapshot) {
   if (!database_.query("SELECT 1 FROM snapshots WHERE id = ?", {snapshot.id}).empty()) return;
   database_.query("INSERT INTO snapshots VALUES (?, ?)", {snapshot.id, snapshot.manifest});
@@ -120,7 +125,7 @@ void LocalCatalog::insert(const StoredSnapshot& snapshot) {
 void LocalCatalog::insert(const SourceRecord& source) {
   const std::string text = encode_record(source);
   // A release that reads only version 1 would take a built template for a bare image, and might replace it with one.
-  if (!source.info.build.template_id.empty()) database_.script("PRAGMA user_version = 2");
+  if (!source.info.build.template_id.empty()) require_version(2);
   // The new row comes first, since the one that it replaces may be all that holds their common manifest.
   database_.query("INSERT INTO sources VALUES (?, NULL, ?, ?, ?)",
                   {source.info.id, source.snapshot, text, row_checksum(source.snapshot, text)});
@@ -135,6 +140,7 @@ void LocalCatalog::put(SandboxRecord& record, Sync sync, const StoredSnapshot* h
   const std::string generation = std::to_string(record.generation);
   const std::scoped_lock lock(mutex_);
   database_.transaction(sync, [&] {
+    require_version(catalog_version_for(record));
     if (head != nullptr) insert(*head);
     if (source != nullptr) insert(*source);
     const char* sql = record.generation == 0

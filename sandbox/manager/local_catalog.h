@@ -33,6 +33,7 @@ class LocalCatalog final : public Catalog {
   std::set<std::string> referenced_layers();
 
  private:
+  void require_version(int least);
   void insert(const StoredSnapshot& snapshot);
   void insert(const SourceRecord& source);
 

@@ -231,7 +231,7 @@ void Manager::remove(const std::string& id) { parts_->remove(id); }
 void Manager::set_timeout(const std::string& id, std::chrono::seconds timeout) {
   parts_->find(id)->set_timeout(timeout);
 }
-void Manager::set_outbound(const std::string& id, bool allowed) { parts_->find(id)->set_outbound(allowed); }
+void Manager::set_outbound(const std::string& id, const OutboundRules& rules) { parts_->find(id)->set_outbound(rules); }
 bool Manager::pause(const std::string& id, bool keep_memory) { return parts_->find(id)->pause(keep_memory); }
 bool Manager::resume(const std::string& id, std::chrono::seconds timeout) { return parts_->find(id)->resume(timeout); }
 

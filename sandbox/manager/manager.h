@@ -109,7 +109,7 @@ class Manager {
   std::vector<SandboxInfo> list_own() const;
   void remove(const std::string& id);
   void set_timeout(const std::string& id, std::chrono::seconds timeout);
-  void set_outbound(const std::string& id, bool allowed);
+  void set_outbound(const std::string& id, const OutboundRules& rules);
 
   // Durable on return. False if it was paused already. Without memory, it boots afresh from its disk on resume.
   bool pause(const std::string& id, bool keep_memory = true);

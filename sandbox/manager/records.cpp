@@ -23,11 +23,22 @@ struct adl_serializer<tercet::sandbox::WallTime> {
   }
 };
 
+// Null or true is on, and false is off. Lists need version 3 of the catalog.
 template <>
-struct adl_serializer<std::optional<bool>> {
-  static void to_json(json& field, std::optional<bool> value) { field = value ? json(*value) : json(); }
-  static void from_json(const json& field, std::optional<bool>& value) {
-    value = field.is_null() ? std::nullopt : std::optional(field.get<bool>());
+struct adl_serializer<tercet::sandbox::OutboundRules> {
+  using Rules = tercet::sandbox::OutboundRules;
+
+  static void to_json(json& field, const Rules& rules) {
+    if (!rules.is_on_or_off())
+      field = {{"allow", rules.allow}, {"deny", rules.deny}};
+    else if (rules == Rules::off())
+      field = false;
+  }
+  static void from_json(const json& field, Rules& rules) {
+    if (field.is_object())
+      rules = {field.at("allow"), field.at("deny")};
+    else
+      rules = field.is_null() || field.get<bool>() ? Rules() : Rules::off();
   }
 };
 
@@ -61,6 +72,7 @@ std::string record_text(const nlohmann::json& fields) {
 }  // namespace
 
 std::string encode_record(const SandboxRecord& record) { return record_text(record); }
+int catalog_version_for(const SandboxRecord& record) { return record.info.options.outbound.is_on_or_off() ? 1 : 3; }
 SandboxRecord decode_sandbox(const std::string& text) { return nlohmann::json::parse(text); }
 
 std::string encode_record(const SourceRecord& record) {

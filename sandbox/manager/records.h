@@ -50,6 +50,8 @@ struct SourceRecord {
 // As JSON. `head`, `snapshot` and `generation` are columns of their own.
 std::string encode_record(const SandboxRecord& record);
 std::string encode_record(const SourceRecord& record);
+// The first version of the catalog whose readers keep all of the record.
+int catalog_version_for(const SandboxRecord& record);
 SandboxRecord decode_sandbox(const std::string& text);
 SourceRecord decode_source(const std::string& text);
 

@@ -95,12 +95,11 @@ void Sandbox::run(const StoredSnapshot& head, std::optional<seconds> timeout, Pa
   });
   const SparePool::Restoring restoring(*services_.spares);
   const auto streams = std::exchange(link_matches_head_, false) ? GuestLink::Streams::keep : GuestLink::Streams::reset;
-  const bool outbound = record_.info.options.outbound.value_or(true);
   std::optional<StoredSnapshot> bootable;
   try {
     if (head.contents.has_memory()) {
       machine_ = services_.spares->take(head.contents.shape);
-      machine_->network().set_outbound(outbound);
+      machine_->network().set_rules(record_.info.options.outbound);
       link_->attach(machine_->connect_agent(), identity(), streams);
       require_lease();  // the VMM exists by now, so the watchdog finds it if the lease ends later
       machine_->restore(head.contents);
@@ -108,7 +107,7 @@ void Sandbox::run(const StoredSnapshot& head, std::optional<seconds> timeout, Pa
       bootable = store_snapshot(services_.booter.with_modules(head.contents), services_.store);
       require_lease();
       machine_ = services_.booter.boot(*services_.hypervisor, bootable->contents, *link_, identity());
-      machine_->network().set_outbound(outbound);
+      machine_->network().set_rules(record_.info.options.outbound);
     }
     if (!services_.options.ephemeral) machine_->outlive_server();
     link_->await_ready(Clock::now() + kAgentLimit);
@@ -296,7 +295,7 @@ std::string Sandbox::adopt() {
   }
   if (!machine_) return {};
   tenancy_ = services_.admission.adopt(record_.info.shape, machine_->pid());
-  machine_->network().set_outbound(record_.info.options.outbound.value_or(true));
+  machine_->network().set_rules(record_.info.options.outbound);
   link_->attach(machine_->connect_agent(), identity(), GuestLink::Streams::reset);
   checkpointed_at_ = Clock::now();
   set_live(true);
@@ -326,12 +325,15 @@ void Sandbox::set_timeout(seconds timeout) {
   commit(with_timeout(record_, timeout), Sync::later);
 }
 
-void Sandbox::set_outbound(bool allowed) {
+void Sandbox::set_outbound(const OutboundRules& rules) {
   const auto turn = take_turn();
+  // The caretaker or the next request gives it a VMM that can enforce them.
+  if (machine_ && !has_ended() && !rules.is_on_or_off() && !machine_->network().takes_any_rules())
+    stop(Phase::running, true);
   SandboxRecord next = record_;
-  next.info.options.outbound = allowed;
+  next.info.options.outbound = rules;
   commit(std::move(next), Sync::now);
-  if (machine_) machine_->network().set_outbound(allowed);
+  if (machine_) machine_->network().set_rules(rules);
 }
 
 bool Sandbox::has_ended() {

@@ -40,7 +40,7 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
 
   void remove();
   void set_timeout(std::chrono::seconds timeout);
-  void set_outbound(bool allowed);
+  void set_outbound(const OutboundRules& rules);
   bool pause(bool keep_memory);
   bool resume(std::chrono::seconds timeout);
 

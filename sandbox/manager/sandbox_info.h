@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "net/outbound_rules.h"
 #include "vm/shape.h"
 
 namespace tercet::sandbox {
@@ -23,9 +24,9 @@ struct SandboxOptions {
   Labels environment;
   OnTimeout on_timeout = OnTimeout::kill;
   bool auto_resume = false;
-  std::optional<bool> outbound;  // unset: allowed, unless the operator has switched it off
-  bool secure = true;            // whether the data plane asks for the access token
-  bool public_traffic = true;    // whether the proxy works without the traffic token
+  OutboundRules outbound;      // the operator may have switched all of it off
+  bool secure = true;          // whether the data plane asks for the access token
+  bool public_traffic = true;  // whether the proxy works without the traffic token
   std::string proxy_host_mask;
   std::chrono::seconds pause_when_idle{0};  // 0: never. The next request resumes it
   std::chrono::seconds snapshot_every{0};   // 0: never

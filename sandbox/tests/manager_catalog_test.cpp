@@ -52,7 +52,7 @@ TEST_F(Catalogs, LayersAreReferencedForAsLongAsAnythingNeedsThem) {
   EXPECT_TRUE(catalog.referenced_layers().empty());
 }
 
-TEST_F(Catalogs, OnlyABuildRaisesTheVersion) {
+TEST_F(Catalogs, OnlyWhatEarlierReleasesWouldDropRaisesTheVersion) {
   const StoredSnapshot head = snapshot_of("a");
   const auto version = [&] { return Database(file).query("PRAGMA user_version").at(0).at(0); };
   LocalCatalog(file).put({{.info = {.id = "t1"}}}, head);
@@ -61,6 +61,15 @@ TEST_F(Catalogs, OnlyABuildRaisesTheVersion) {
   EXPECT_EQ(version(), "2");
   EXPECT_EQ(LocalCatalog(file).sources().size(), 1);
   EXPECT_EQ(LocalCatalog(file).sources(true).size(), 2);
+
+  SandboxRecord record{.info = {.id = "i1", .options = {.outbound = OutboundRules::off()}}, .head = head.id};
+  LocalCatalog(file).put(record, Sync::now);
+  EXPECT_EQ(version(), "2");
+  record.info.options.outbound.allow = {"example.test"};
+  LocalCatalog(file).put(record, Sync::now);
+  LocalCatalog(file).put({{.info = {.id = "t2", .build = {"t2"}}}}, head);
+  EXPECT_EQ(version(), "3");
+  EXPECT_EQ(LocalCatalog(file).sandboxes().at(0).info.options.outbound, record.info.options.outbound);
 }
 
 TEST_F(Catalogs, ADamagedRecordIsLeftOutAndKeepsItsLayers) {
@@ -74,8 +83,8 @@ TEST_F(Catalogs, ADamagedRecordIsLeftOutAndKeepsItsLayers) {
 }
 
 TEST_F(Catalogs, ANewerFormatOrAnotherFileIsRefusedUntouched) {
-  Database(file).script("PRAGMA user_version = 3");
-  expect_fault(Fault::corrupt, "version 3", [&] { LocalCatalog{file}; });
+  Database(file).script("PRAGMA user_version = 99");
+  expect_fault(Fault::corrupt, "version 99", [&] { LocalCatalog{file}; });
   const std::string text(5000, 'x');
   replace_file(file, text);
   expect_fault(Fault::corrupt, "not a database", [&] { LocalCatalog{file}; });
@@ -94,6 +103,13 @@ TEST(Records, EachVersionReadsAndWritesAsItDid) {
       shape +
       R"(,"started_at":1000,"template_id":"t1","timeout":5,"traffic_token":"t"},"machine":"m1","never_saved":true,"phase":"dozing","suspended_at":9})";
   EXPECT_EQ(encode_record(decode_sandbox(sandbox)), sandbox);
+  const auto with_outbound = [&](const std::string& value) {
+    return std::string(sandbox).replace(sandbox.find("false"), 5, value);
+  };
+  for (const char* on : {"null", "true"})
+    EXPECT_EQ(decode_sandbox(with_outbound(on)).info.options.outbound, OutboundRules());
+  const std::string with_rules = with_outbound(R"({"allow":["a.test"],"deny":["0.0.0.0/0"]})");  // version 3
+  EXPECT_EQ(encode_record(decode_sandbox(with_rules)), with_rules);
   const std::string source = R"({"automatic":true,)" + defaults +
                              R"(,"image_digest":"d","image_layer":"l","info":{"created_at":7,"id":"t1","image":"i",)"
                              R"("name":"n","sandbox_id":"",)" +
