@@ -197,7 +197,7 @@ paths:
   /sandboxes/{id}/network:
     parameters: *id
     put:
-      summary: Switch outbound access off, or with an empty body on
+      summary: Replace the outbound rules. An empty body allows everything
       requestBody:
         content:
           application/json:
@@ -205,8 +205,12 @@ paths:
               type: object
               properties:
                 allow_internet_access: {type: boolean}
-                allowOut: &everything {type: array, items: {enum: [0.0.0.0/0, "::/0"]}}
-                denyOut: *everything
+                allowOut: &allowed
+                  description: Addresses, CIDR ranges and domains. They win over denyOut. A domain needs 0.0.0.0/0 there
+                  type: array
+                  maxItems: 1024
+                  items: {type: string}
+                denyOut: &denied {type: array, maxItems: 1024, items: {type: string}, description: Addresses and CIDR ranges}
       responses: *done
   /sandboxes/{id}/paused-retention:
     parameters: *id
@@ -551,8 +555,8 @@ components:
           properties:
             allowPublicTraffic: {type: boolean, default: true}
             maskRequestHost: {type: string, maxLength: 255}
-            allowOut: *everything
-            denyOut: *everything
+            allowOut: *allowed
+            denyOut: *denied
     Shape:
       type: object
       required: [cpuCount, memoryMB, diskSizeMB, envdVersion, templateID]

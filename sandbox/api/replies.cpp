@@ -120,12 +120,13 @@ std::string sandbox_reply(const SandboxInfo& sandbox, const std::string& domain)
 
 std::string sandbox_detail_reply(const SandboxInfo& sandbox, const std::string& domain, bool server_allows_outbound) {
   const SandboxOptions& options = sandbox.options;
-  const bool outbound = server_allows_outbound && options.outbound.value_or(true);
+  const OutboundRules outbound = server_allows_outbound ? options.outbound : OutboundRules::off();
   Json fields = listed_fields(sandbox);
   fields.update(access_fields(sandbox, domain));
-  fields["allowInternetAccess"] = outbound;
+  fields["allowInternetAccess"] = !OutboundPolicy(outbound).denies_by_default();
   fields["network"]["allowPublicTraffic"] = options.public_traffic;
-  if (!outbound) fields["network"]["denyOut"] = Json::array({"0.0.0.0/0"});
+  if (!outbound.allow.empty()) fields["network"]["allowOut"] = outbound.allow;
+  if (!outbound.deny.empty()) fields["network"]["denyOut"] = outbound.deny;
   if (!options.proxy_host_mask.empty()) fields["network"]["maskRequestHost"] = options.proxy_host_mask;
   fields["lifecycle"]["onTimeout"] = options.on_timeout == OnTimeout::kill ? "kill" : "pause";
   fields["lifecycle"]["autoResume"] = options.auto_resume;

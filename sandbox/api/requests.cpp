@@ -85,17 +85,6 @@ class RequestFields {
     return labels;
   }
 
-  // Whether a list of destinations holds every address. Any other entry is refused.
-  bool lists_all_traffic(const char* name) const {
-    const Json* list = typed(name, &Json::is_array, "a list");
-    if (list == nullptr) return false;
-    // Guests have no IPv6, so ::/0 may stand beside it.
-    const auto all = std::count(list->begin(), list->end(), Json("0.0.0.0/0"));
-    if (!list->empty() && (all == 0 || all + std::count(list->begin(), list->end(), Json("::/0")) != std::ssize(*list)))
-      refuse(name, "outbound access is on or off, so the only entry taken is 0.0.0.0/0");
-    return all > 0;
-  }
-
   bool has(const char* name) const { return object_.contains(name) && !object_.at(name).is_null(); }
 
   void refuse_if_used(const char* name, const std::string& why) const {
@@ -107,8 +96,11 @@ class RequestFields {
   }
 
   [[noreturn]] void reject(const std::string& name, const std::string& expected) const {
-    throw HttpError(400, prefix_ + name + " must be " + expected);
+    fail(name + " must be " + expected);
   }
+
+  // The message begins with a field's name.
+  [[noreturn]] void fail(const std::string& message) const { throw HttpError(400, prefix_ + message); }
 
  private:
   RequestFields(Json object, std::string prefix) : object_(std::move(object)), prefix_(std::move(prefix)) {}
@@ -150,14 +142,19 @@ RegistryLogin read_login(const RequestFields& registry) {
   return {registry.text("username", 4096), registry.long_text("password")};
 }
 
-// As in E2B, what is allowed wins over what is denied.
-std::optional<bool> read_outbound(const RequestFields& network, std::optional<bool> internet_access) {
+OutboundRules read_outbound(const RequestFields& network, std::optional<bool> internet_access) {
   network.refuse_if_used("rules", "outbound requests are not rewritten");
   network.refuse_if_used("egressProxy", "outbound traffic leaves through the host");
-  network.refuse_if_used("dnsServers", "guests use the host's resolver");
-  const bool allow_all = network.lists_all_traffic("allowOut");
-  const bool deny_all = network.lists_all_traffic("denyOut");
-  return allow_all || deny_all ? allow_all : internet_access;
+  network.refuse_if_used("dnsServers", "guests use the host's resolver. Put any other in allowOut");
+  OutboundRules rules{network.texts("allowOut"), network.texts("denyOut")};
+  if (!internet_access.value_or(true) && std::ranges::count(rules.deny, kAllTraffic) == 0)
+    rules.deny.emplace_back(kAllTraffic);
+  try {
+    std::ignore = OutboundPolicy(rules);
+  } catch (const Error& error) {
+    network.fail(error.what());
+  }
+  return rules;
 }
 
 void refuse_retention(const RequestFields& fields) {
@@ -317,9 +314,9 @@ std::string parse_snapshot_request(std::string_view body) {
   return without_default_tag(fields.text("name", 255));
 }
 
-bool parse_network_request(std::string_view body) {
+OutboundRules parse_network_request(std::string_view body) {
   const RequestFields fields(body);
-  return read_outbound(fields, fields.flag("allow_internet_access")).value_or(true);
+  return read_outbound(fields, fields.flag("allow_internet_access"));
 }
 
 void parse_retention_request(std::string_view body) { refuse_retention(RequestFields(body)); }

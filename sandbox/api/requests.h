@@ -72,7 +72,7 @@ TagRequest parse_tag_request(std::string_view body, const char* target_field);
 std::chrono::seconds parse_timeout_request(std::string_view body);
 std::chrono::seconds parse_refresh_request(std::string_view body);
 std::string parse_snapshot_request(std::string_view body);  // the name, or nothing
-bool parse_network_request(std::string_view body);          // whether outbound access is allowed
+OutboundRules parse_network_request(std::string_view body);
 void parse_retention_request(std::string_view body);
 
 }  // namespace tercet::sandbox

@@ -52,9 +52,10 @@ TEST(Requests, NameTheFieldThatIsWrongOrUnsupported) {
       {R"("envVars": {"A": "\u0000"})", "envVars must be"},
       {R"("autoPause": true, "autoPauseMemory": false, "autoResume": {"enabled": true})", "autoPauseMemory must be"},
       {R"("network": {"maskRequestHost": "a\r\nb: c"})", "network.maskRequestHost must be"},
-      {R"("network": {"allowOut": ["example.test"]})", "network.allowOut is not supported"},
-      {R"("network": {"denyOut": ["0.0.0.0/0", "192.0.2.0/24"]})", "network.denyOut is not supported"},
-      {R"("network": {"denyOut": ["::/0"]})", "network.denyOut is not supported"},
+      {R"("network": {"allowOut": ["example.test"]})",
+       R"(network.allowOut has "example.test", a domain, so denyOut must)"},
+      {R"("network": {"denyOut": ["example.test"]})", R"(network.denyOut has "example.test", which is no address)"},
+      {R"("network": {"denyOut": "0.0.0.0/0"})", "network.denyOut must be a list of strings"},
       {R"("network": {"rules": {"a": []}})", "network.rules is not supported"},
       {R"("network": {"egressProxy": {"address": "a"}})", "network.egressProxy is not supported"},
       {R"("network": {"httpsPorts": [443]})", "network.httpsPorts is not supported"},
@@ -79,15 +80,18 @@ TEST(Requests, PassOverNewAndEmptyFields) {
   EXPECT_EQ(request.timeout, seconds(60));
   EXPECT_EQ(request.options.snapshot_every, seconds(30));
   EXPECT_EQ(request.options.pause_when_idle, seconds(9));
-  EXPECT_EQ(request.options.outbound, std::nullopt);
+  EXPECT_EQ(request.options.outbound, OutboundRules());
   EXPECT_TRUE(request.options.secure);
 }
 
-TEST(Requests, ReadOutboundAccessAsOnOrOff) {
-  EXPECT_TRUE(parse_network_request("{}"));
-  EXPECT_FALSE(parse_network_request(R"({"denyOut": ["0.0.0.0/0"], "allow_internet_access": true})"));
-  EXPECT_FALSE(parse_network_request(R"({"allow_internet_access": false})"));
-  EXPECT_TRUE(parse_network_request(R"({"denyOut": ["0.0.0.0/0"], "allowOut": ["0.0.0.0/0"]})"));
+TEST(Requests, ReadNoInternetAccessAsDenyingAllTraffic) {
+  EXPECT_EQ(parse_network_request("{}"), OutboundRules());
+  for (const char* off :
+       {R"({"denyOut": ["0.0.0.0/0"], "allow_internet_access": true})",
+        R"({"denyOut": ["0.0.0.0/0"], "allow_internet_access": false})", R"({"allow_internet_access": false})"})
+    EXPECT_EQ(parse_network_request(off), OutboundRules::off()) << off;
+  EXPECT_EQ(parse_network_request(R"({"allowOut": ["a.test"], "denyOut": ["::/0"], "allow_internet_access": false})"),
+            (OutboundRules{{"a.test"}, {"::/0", kAllTraffic}}));
 }
 
 TEST(Listing, PagesMissNothingWhileSandboxesGo) {

@@ -205,7 +205,7 @@ def test_what_is_not_http_is_answered_and_dropped(server):
 @pytest.mark.parametrize(
     ("options", "field"),
     [
-        ({"network": {"allow_out": ["example.test"], "deny_out": ["0.0.0.0/0"]}}, "network.allowOut"),
+        ({"network": {"dns_servers": ["192.0.2.53"]}}, "network.dnsServers"),
         ({"volume_mounts": {"/data": "volume"}}, "volumeMounts"),
         ({"mcp": {}}, "mcp"),
         ({"cpu_count": 7}, "cpuCount"),

@@ -5,6 +5,7 @@ import ctypes
 import fcntl
 import os
 import shutil
+import signal
 import socket
 import socketserver
 import subprocess
@@ -14,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from e2b import Template
+from e2b import ALL_TRAFFIC, SandboxException, Template
 from harness import PROGRAM, Server, background, eventually, output
 
 HOST, FAR, METADATA, RESOLVER = "192.0.2.1", "203.0.113.9", "169.254.169.254", "127.0.0.153"
@@ -34,17 +35,26 @@ class Echo(socketserver.StreamRequestHandler):
                 self.wfile.write(line)
 
 
+def far_answer(query):
+    question = query[12 : query.index(0, 12) + 5]
+    answers = [bytes.fromhex("c00c 0001 0001 00000001 0004") + socket.inet_aton(FAR)] * (question[-3] == 1)
+    counts = bytes((0, 1, 0, len(answers), 0, 0, 0, 0))
+    return query[:2] + b"\x81\x80" + counts + question + b"".join(answers)
+
+
 class EveryNameIsFar(socketserver.DatagramRequestHandler):
     def handle(self):
-        query = self.packet
-        question = query[12 : query.index(0, 12) + 5]
-        answers = [bytes.fromhex("c00c 0001 0001 00000001 0004") + socket.inet_aton(FAR)] * (question[-3] == 1)
-        counts = bytes((0, 1, 0, len(answers), 0, 0, 0, 0))
-        self.wfile.write(query[:2] + b"\x81\x80" + counts + question + b"".join(answers))
+        self.wfile.write(far_answer(self.packet))
+
+
+class EveryNameIsFarOverTcp(socketserver.StreamRequestHandler):
+    def handle(self):
+        answer = far_answer(self.rfile.read(int.from_bytes(self.rfile.read(2), "big")))
+        self.wfile.write(len(answer).to_bytes(2, "big") + answer)
 
 
 class Stream(socketserver.ThreadingTCPServer):
-    daemon_threads = True
+    daemon_threads = allow_reuse_address = True
 
 
 @contextlib.contextmanager
@@ -79,6 +89,7 @@ def ports():
         shell(f"""ip address add {HOST}/24 dev stand-in; ip link set stand-in up
                   ip route add {FAR} via 192.0.2.2; ip route add {METADATA} via 192.0.2.2""")
         stack.enter_context(serving(socketserver.UDPServer((RESOLVER, 53), EveryNameIsFar)))
+        stack.enter_context(serving(Stream((RESOLVER, 53), EveryNameIsFarOverTcp)))
         yield [stack.enter_context(serving(Stream((address, 0), Echo))) for address in ("127.0.0.1", "0.0.0.0")]
 
 
@@ -222,6 +233,65 @@ def test_switching_outbound_off_ends_a_connection(own_server, guest):
         assert own_server.request("PUT", f"/sandboxes/{guest.sandbox_id}/network", change)[0] == 204
         assert reaches(guest, FAR) == allowed
     assert not still_works()
+
+
+def fetches(sandbox, host, address=None):
+    """Whether the far server echoes an HTTP request for the host."""
+    request = rf"GET / HTTP/1.1\r\nHost: {host}\r\n\r\n"
+    script = (
+        f"(exec 3<>/dev/tcp/{address or host}/80 && printf '{request}' >&3 && read -t 60 -u 3 verb _ && echo $verb)"
+    )
+    return output(sandbox, script + " || true") == "GET"
+
+
+ONE_DOMAIN = {"allow_out": ["*.allowed.example"], "deny_out": [ALL_TRAFFIC]}
+
+
+def keeps_to_one_domain(sandbox):
+    refused = not fetches(sandbox, "far.example", FAR) and not output(sandbox, "getent hosts far.example || true")
+    return refused and fetches(sandbox, "www.allowed.example")
+
+
+def test_rules_are_shown_and_change_while_the_guest_runs(own_server):
+    with own_server.create(network=ONE_DOMAIN) as sandbox:
+        assert ONE_DOMAIN.items() <= sandbox.get_info().network.items()
+        assert keeps_to_one_domain(sandbox)
+        assert output(sandbox, "RES_OPTIONS=use-vc getent hosts a.allowed.example").split()[0] == FAR
+        with pytest.raises(SandboxException, match="Domains can only be allowed"):
+            sandbox.update_network({"deny_out": ["far.example"]})
+        sandbox.update_network({"allow_out": [FAR + "/30"], "deny_out": [ALL_TRAFFIC]})
+        still_works = hold_connection(sandbox)
+        sandbox.update_network({"deny_out": [FAR]})
+        assert not still_works()
+        sandbox.update_network({})
+        assert reaches(sandbox, "far.example")
+        assert "deny_out" not in sandbox.get_info().network
+
+
+def test_rules_last_over_a_fork_a_pause_and_a_killed_server(own_server):
+    with own_server.create(network=ONE_DOMAIN) as original, original.fork(count=1)[0] as fork:
+        assert fetches(fork, "www.allowed.example", FAR)  # as from an answer that the original had cached
+        original.pause()
+        own_server.kill()
+        own_server.start()
+        assert keeps_to_one_domain(fork)
+        assert keeps_to_one_domain(own_server.connect(original.sandbox_id))
+
+
+@pytest.mark.long
+def test_rules_last_over_a_crash_a_boot_and_a_stopped_server(own_server):
+    with own_server.create() as sandbox:
+        sandbox.pause()
+        own_server.connect(sandbox.sandbox_id).update_network(ONE_DOMAIN)  # later than its last snapshot
+        for pid in own_server.vmms():
+            os.kill(pid, signal.SIGKILL)
+        eventually(lambda: own_server.request("GET", f"/sandboxes/{sandbox.sandbox_id}")[1]["crashes"])
+        assert keeps_to_one_domain(sandbox)
+        sandbox.pause(keep_memory=False)
+        assert keeps_to_one_domain(own_server.connect(sandbox.sandbox_id))
+        own_server.stop()
+        own_server.start()
+        assert keeps_to_one_domain(sandbox)
 
 
 def test_a_resumed_guest_keeps_its_address_and_learns_that_its_connections_are_gone(own_server, guest, ports):
