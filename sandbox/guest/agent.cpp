@@ -5,6 +5,7 @@
 
 #include "guest/channel.h"
 #include "guest/copying.h"
+#include "guest/drives.h"
 #include "guest/files.h"
 #include "guest/identity.h"
 #include "guest/loop.h"

@@ -10,6 +10,7 @@
 #include <filesystem>
 #include <thread>
 
+#include "guest/drives.h"
 #include "guest/entries.h"
 #include "guest/launch.h"
 #include "guest/modules.h"
@@ -197,6 +198,7 @@ Fd boot() {
   try_or_report(report_free_memory);
   try_or_report([&] { mount_container_storage(disk); });
   try_or_report(keep_path_in_login_shells);
+  try_or_report(mount_listed_drives);
   try_or_report(tune_kernel);
   return open_host_port();
 }

@@ -191,10 +191,28 @@ struct AddUser {  // Done, also if there is one of that name
 };
 struct KeepRunFolders {};  // Done
 
-using Request =
-    std::variant<StartProcess, ConnectProcess, ListProcesses, SignalProcess, ResizeTerminal, FeedProcess, CloseInput,
-                 ReadFile, WriteFile, StatPath, ListFolder, MakeFolder, MovePath, RemovePath, WatchFolder, PollWatcher,
-                 RemoveWatcher, ReportUsage, SyncDisk, Dial, PlaceFiles, PackFiles, AddUser, KeepRunFolders>;
+struct DiskRange {
+  std::uint64_t start = 0;
+  std::uint64_t length = 0;  // 0: there is none
+  static auto fields(auto& self) { return std::tie(self.start, self.length); }
+};
+struct Drive {  // also an item of the list that a guest keeps on its disk, so a change needs a new version of that
+  std::string path;
+  std::string sub_path;
+  DiskRange image;     // EROFS
+  DiskRange writable;  // ext4
+  static auto fields(auto& self) { return std::tie(self.path, self.sub_path, self.image, self.writable); }
+};
+struct AttachDrives {  // Done
+  std::vector<Drive> drives;
+  std::string owner;  // of the top folder of a writable one
+  static auto fields(auto& self) { return std::tie(self.drives, self.owner); }
+};
+
+using Request = std::variant<StartProcess, ConnectProcess, ListProcesses, SignalProcess, ResizeTerminal, FeedProcess,
+                             CloseInput, ReadFile, WriteFile, StatPath, ListFolder, MakeFolder, MovePath, RemovePath,
+                             WatchFolder, PollWatcher, RemoveWatcher, ReportUsage, SyncDisk, Dial, PlaceFiles,
+                             PackFiles, AddUser, KeepRunFolders, AttachDrives>;
 
 // Replies.
 
