@@ -2,7 +2,7 @@ tercet_sandbox_part(
   manager
   SOURCES admission.cpp host_memory.cpp pressure.cpp vmm_gauge.cpp
           assembly.cpp booter.cpp builder.cpp caretaker.cpp local_catalog.cpp copy_step.cpp database.cpp guest_disk.cpp
-          manager.cpp records.cpp sandbox.cpp services.cpp spare_pool.cpp template_group.cpp templates.cpp
+          drives.cpp manager.cpp records.cpp sandbox.cpp services.cpp spare_pool.cpp template_group.cpp templates.cpp
           uploads.cpp workbench.cpp
   LIBRARIES tercet_sandbox_guest tercet_sandbox_image tercet_sandbox_net tercet_sandbox_protocol tercet_sandbox_vm
             ${SQLite3_LIBRARIES})

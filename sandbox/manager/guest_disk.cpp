@@ -12,6 +12,9 @@ namespace tercet::sandbox {
 namespace {
 
 constexpr Range kModulesPartition{kMiB, 1023 * kMiB};
+constexpr std::uint64_t kLargestGuestDisk = std::uint64_t{1} << 43;  // the size that every guest sees
+
+std::uint64_t whole_mebibytes(std::uint64_t bytes) { return (bytes + kMiB - 1) / kMiB * kMiB; }
 
 // A master boot record for 4 KiB sectors.
 std::string partition_table(const std::array<Range, 3>& partitions) {
@@ -60,7 +63,7 @@ void add_empty_ext4(ExtentMap& disk, Range partition, const std::shared_ptr<Laye
 }  // namespace
 
 Snapshot new_guest_disk(const Shape& shape, const std::shared_ptr<Layer>& image, const LayerStore& store) {
-  const Range image_partition{kModulesPartition.end(), (image->size() + kMiB - 1) / kMiB * kMiB};
+  const Range image_partition{kModulesPartition.end(), whole_mebibytes(image->size())};
   const Range writable{image_partition.end(), shape.disk_mib * kMiB};
   Snapshot snapshot{.shape = shape, .disk_bytes = writable.end()};
   const std::shared_ptr<Layer> draft = store.draft();
@@ -69,6 +72,24 @@ Snapshot new_guest_disk(const Shape& shape, const std::shared_ptr<Layer>& image,
   snapshot.disk.assign({{image_partition.start, image->size()}, image, 0});
   add_empty_ext4(snapshot.disk, writable, draft, store);
   return snapshot;
+}
+
+Snapshot empty_file_system(int size_mib, const LayerStore& store) {
+  Snapshot files{.disk_bytes = size_mib * kMiB};
+  add_empty_ext4(files.disk, {0, files.disk_bytes}, store.draft(), store);
+  return files;
+}
+
+Range append_partition(Snapshot& whole, const Snapshot& part) {
+  const Range range{whole_mebibytes(whole.disk_bytes), whole_mebibytes(part.disk_bytes)};
+  if (range.end() > kLargestGuestDisk)
+    throw Error(Fault::invalid, "a sandbox's image, disk and drives may come to at most 8 TiB");
+  for (Extent extent : part.disk.extents()) {
+    extent.start += range.start;
+    whole.disk.assign(extent);
+  }
+  whole.disk_bytes = range.end();
+  return range;
 }
 
 void insert_modules(Snapshot& disk, const std::shared_ptr<Layer>& modules) {

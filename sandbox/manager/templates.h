@@ -24,6 +24,7 @@ class Templates {
   SourceRecord repair(const SourceRecord& damaged);
 
   Image fetch(const std::string& reference, const Progress& progress, const RegistryLogin& login = {}) const;
+  std::shared_ptr<Layer> image_layer(const Image& image, const Progress& progress);  // its files, as EROFS
   // The image under an empty writable disk of the source's size. Notes the image in `source`.
   Snapshot unpack(const Image& image, SourceRecord& source, const Progress& progress);
 
@@ -42,7 +43,6 @@ class Templates {
 
  private:
   bool is_current(const SourceRecord& source) const;
-  std::shared_ptr<Layer> image_layer(const Image& image, const Progress& progress);
   SourceRecord boot_and_store(SourceRecord source, const Image& image, const Progress& progress);
   SourceRecord boot_again(SourceRecord built);
 
