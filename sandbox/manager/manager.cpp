@@ -7,6 +7,7 @@
 
 #include "manager/builder.h"
 #include "manager/caretaker.h"
+#include "manager/drives.h"
 #include "manager/sandbox.h"
 #include "manager/templates.h"
 #include "os/parallel.h"
@@ -190,7 +191,19 @@ const std::string& Manager::origin_name(const SandboxOptions& options) const {
   return !key.empty() && named_image != options.metadata.end() ? named_image->second : options.template_name;
 }
 
-SandboxInfo Manager::create(const SandboxOptions& options, std::chrono::seconds timeout) {
+SandboxInfo Manager::create(const SandboxOptions& options, std::chrono::seconds timeout, const DriveOrders& drives) {
+  Drives added(parts_->services, parts_->templates, drives);
+  SandboxInfo sandbox = start_from_source(options, timeout, added);
+  try {
+    if (!added.empty()) added.mount(guest(sandbox.id));
+  } catch (const std::exception&) {
+    remove(sandbox.id);
+    throw;
+  }
+  return sandbox;
+}
+
+SandboxInfo Manager::start_from_source(const SandboxOptions& options, std::chrono::seconds timeout, Drives& drives) {
   Services& services = parts_->services;
   const std::string name = parts_->builder.entry_name(origin_name(options));
   SourceRecord source = parts_->templates.resolve(name);
@@ -201,7 +214,7 @@ SandboxInfo Manager::create(const SandboxOptions& options, std::chrono::seconds 
                             .shape = source.info.shape,
                             .defaults = source.defaults,
                             .timeout = timeout},
-                           services.catalog.open(source.snapshot, services.store), true);
+                           drives.added_to(services.catalog.open(source.snapshot, services.store)), true);
     } catch (const Error& error) {
       if (error.fault() != Fault::not_found && error.fault() != Fault::corrupt) throw;
       SourceRecord latest = parts_->templates.resolve(name);  // the name may just have moved

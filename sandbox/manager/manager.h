@@ -9,6 +9,7 @@
 
 #include "common/error.h"
 #include "common/tool.h"
+#include "manager/drive_order.h"
 #include "manager/sandbox_info.h"
 #include "net/network.h"
 #include "protocol/guest_link.h"
@@ -19,6 +20,7 @@ namespace tercet::sandbox {
 class Builder;
 class SharedCatalog;
 struct SandboxRecord;
+class Drives;
 
 struct ManagerOptions {
   std::filesystem::path state;
@@ -103,7 +105,7 @@ class Manager {
   bool stop();
 
   const std::string& origin_name(const SandboxOptions& options) const;  // what create() would start from
-  SandboxInfo create(const SandboxOptions& options, std::chrono::seconds timeout);
+  SandboxInfo create(const SandboxOptions& options, std::chrono::seconds timeout, const DriveOrders& drives = {});
   SandboxInfo get(const std::string& id) const;
   std::vector<SandboxInfo> list() const;  // in a fleet, of every member
   std::vector<SandboxInfo> list_own() const;
@@ -145,6 +147,8 @@ class Manager {
   const ManagerOptions& options() const;
 
  private:
+  SandboxInfo start_from_source(const SandboxOptions& options, std::chrono::seconds timeout, Drives& drives);
+
   class Parts;
   std::unique_ptr<Parts> parts_;
 };
