@@ -234,6 +234,21 @@ TEST_F(NetUserMode, TheGuardRefusesEverythingWithoutItsRules) {
   EXPECT_TRUE(far.answers_tcp(PlayedGuest(slot->plug()), kFarServer));
 }
 
+TEST_F(NetUserMode, TheFirstReleasesRulesAreAdoptedAndCloseAtWhatTheyCannotHold) {
+  const auto network = open({.mode = "user"});
+  const std::filesystem::path file = folder_ / "a" / "7.rules";
+  constexpr std::size_t kFirstReleasesSize = 16 + 8192;
+  replace_file(file, std::string("\1\0\0\0\3\0\0\0\3", 9).append(kFirstReleasesSize - 9, '\0'));
+  const auto slot = network->adopt(7, 0);
+  const auto period = [&] { return read_file(file).at(4); };
+  EXPECT_FALSE(slot->takes_any_rules());
+  slot->set_outbound(true);
+  EXPECT_EQ(period(), 3);
+  slot->set_rules({.deny = {kFarServer}});
+  EXPECT_EQ(period(), 0);
+  EXPECT_EQ(std::filesystem::file_size(file), kFirstReleasesSize);
+}
+
 TEST_F(NetUserMode, AutoFallsBackWhereNoTapCanBeMade) {
   EXPECT_EQ(open({})->mode(), "namespaces");
   host_.run("mount -t tmpfs none /dev/net");  // in the test's own mount namespace
