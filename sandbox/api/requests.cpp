@@ -1,6 +1,7 @@
 #include "api/requests.h"
 
 #include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
 
 #include "api/listing.h"
@@ -10,6 +11,9 @@
 
 namespace tercet::sandbox {
 namespace {
+
+constexpr const char* kDrivesKey = "tercet.drives";
+constexpr int kDefaultDriveMib = 1024;
 
 // One object of a request. A field that is null counts as absent.
 class RequestFields {
@@ -83,6 +87,20 @@ class RequestFields {
     if (labels.size() > kMaxLabels || bytes > most_bytes)
       reject(name, "at most " + std::to_string(kMaxLabels) + " entries and " + std::to_string(most_bytes) + " bytes");
     return labels;
+  }
+
+  // A metadata value that is JSON, as a field of an object.
+  static RequestFields of_label(const std::string& key, const std::string& text) {
+    try {
+      return {Json{{key, parse_json(text)}}, "metadata."};
+    } catch (const std::exception& error) {
+      throw HttpError(400, "metadata." + key + " must be JSON: " + error.what());
+    }
+  }
+
+  void allow_only(std::initializer_list<std::string_view> names) const {
+    for (const auto& [name, value] : object_.items())
+      if (std::ranges::count(names, name) == 0) fail(name.substr(0, 100) + " is not a known field");
   }
 
   bool has(const char* name) const { return object_.contains(name) && !object_.at(name).is_null(); }
@@ -171,13 +189,64 @@ void read_lifecycle(const RequestFields& fields, SandboxOptions& options) {
     fields.reject("autoPauseMemory", "true when autoResume is enabled");
 }
 
+// Without ".", and without slashes at its end or next to another.
+std::string read_plain_path(const RequestFields& fields, const char* name, const std::string& path) {
+  std::string plain;
+  for (const std::string_view part : split_text(path, '/')) {
+    if (part == "..") fields.reject(name, "free of \"..\"");
+    if (!part.empty() && part != ".") plain.append("/").append(part);
+  }
+  return plain;
+}
+
+// AgentENV's fields. A drive without a source is our addition.
+DriveOrder read_drive(const RequestFields& fields) {
+  fields.allow_only({"driveID", "mountPath", "source", "subPath", "readOnly", "diskSizeMB"});
+  const std::string id = fields.text("driveID", 255);
+  if (id.find('/') != std::string::npos) fields.reject("driveID", "free of slashes");
+  std::string path = fields.text("mountPath", 4000);
+  if (path.empty() && !id.empty()) path = "/mnt/" + id;
+  if (!path.starts_with('/')) fields.reject("mountPath", "an absolute path");
+  DriveOrder drive{.path = read_plain_path(fields, "mountPath", path),
+                   .image = fields.object("source").text("image", 4096),
+                   .sub_path = read_plain_path(fields, "subPath", fields.text("subPath", 4000))};
+  const auto is_under = [&](const char* folder) { return (drive.path + '/').starts_with(folder); };
+  if (drive.path.empty() || std::ranges::any_of(std::array{"/proc/", "/sys/", "/dev/", "/run/"}, is_under))
+    fields.reject("mountPath", "neither / nor within /proc, /sys, /dev or /run");
+
+  const std::optional<int> size = fields.integer("diskSizeMB", 16, 1024 * 1024);
+  const bool read_only = fields.flag("readOnly").value_or(!drive.image.empty());
+  if (drive.image.empty() && (fields.has("source") || read_only || !drive.sub_path.empty() || !size))
+    fields.reject("source.image", "given, except for an empty, writable drive, which needs diskSizeMB and no subPath");
+  if (!read_only) drive.writable_mib = size.value_or(kDefaultDriveMib);
+  return drive;
+}
+
+// E2B's SDK cannot send a field that it does not know, so the list may come as metadata.
+DriveOrders read_drives(const RequestFields& request, const Labels& metadata) {
+  const auto label = metadata.find(kDrivesKey);
+  if (label != metadata.end() && request.has("attachedDrives"))
+    request.reject("attachedDrives", "left out when the metadata has tercet.drives");
+  DriveOrders drives;
+  for (const RequestFields& fields :
+       label == metadata.end()
+           ? request.objects("attachedDrives", kMostDrives)
+           : RequestFields::of_label(label->first, label->second).objects(kDrivesKey, kMostDrives)) {
+    drives.push_back(read_drive(fields));
+    if (std::ranges::count(drives, drives.back().path, &DriveOrder::path) > 1)
+      fields.reject("mountPath", "different for each drive");
+  }
+  return drives;
+}
+
 void read_own_metadata(SandboxOptions& options) {
   for (const auto& [key, value] : options.metadata) {
-    if (!key.starts_with("tercet.")) continue;
+    if (!key.starts_with("tercet.") || key == kDrivesKey) continue;
     const bool idle = key == "tercet.pause_when_idle";
     if (!idle && key != "tercet.snapshot_every")
-      throw HttpError(400, "the metadata key " + key +
-                               " is reserved; the server knows tercet.pause_when_idle and tercet.snapshot_every");
+      throw HttpError(
+          400, "the metadata key " + key +
+                   " is reserved; the server knows tercet.drives, tercet.pause_when_idle and tercet.snapshot_every");
     const auto seconds = parse_integer<int>(trim_space(value));
     if (!seconds || *seconds < 0) throw HttpError(400, "metadata." + key + " must be a whole number of seconds");
     (idle ? options.pause_when_idle : options.snapshot_every) = std::chrono::seconds(*seconds);
@@ -215,6 +284,7 @@ CreateRequest parse_create_request(std::string_view body, const ApiOptions& defa
   options.pause_when_idle = defaults.pause_when_idle;
   options.snapshot_every = defaults.snapshot_every;
   read_own_metadata(options);
+  DriveOrders drives = read_drives(fields, options.metadata);
 
   const RequestFields network = fields.object("network");
   network.refuse_if_used("httpsPorts", "the proxy speaks plain HTTP to guests");
@@ -223,7 +293,8 @@ CreateRequest parse_create_request(std::string_view body, const ApiOptions& defa
   options.outbound = read_outbound(network, fields.flag("allow_internet_access"));
   options.public_traffic = network.flag("allowPublicTraffic").value_or(true);
   options.proxy_host_mask = network.text("maskRequestHost", 255);
-  return {std::move(options), fields.seconds("timeout").value_or(kDefaultTimeout), read_size(fields)};
+  return {std::move(options), fields.seconds("timeout").value_or(kDefaultTimeout), read_size(fields),
+          std::move(drives)};
 }
 
 ResumeRequest parse_resume_request(std::string_view body) {

@@ -6,6 +6,7 @@
 
 #include "api/api_options.h"
 #include "manager/builder.h"
+#include "manager/drive_order.h"
 
 // The bodies of the control plane's requests. A wrong or unsupported field throws, and is named; an unknown one is
 // passed over, because newer SDKs add fields.
@@ -31,6 +32,7 @@ struct CreateRequest {
   SandboxOptions options;
   std::chrono::seconds timeout{};
   SizeRequest size;
+  DriveOrders drives;
 };
 
 struct ResumeRequest {

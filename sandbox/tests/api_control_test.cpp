@@ -60,6 +60,19 @@ TEST(Requests, NameTheFieldThatIsWrongOrUnsupported) {
       {R"("network": {"egressProxy": {"address": "a"}})", "network.egressProxy is not supported"},
       {R"("network": {"httpsPorts": [443]})", "network.httpsPorts is not supported"},
       {R"("network": {"exposeLocalhostPorts": false})", "network.exposeLocalhostPorts is not supported"},
+      {R"("metadata": {"tercet.drives": "/data"})", "metadata.tercet.drives must be JSON"},
+      {R"("metadata": {"tercet.drives": "{}"})", "metadata.tercet.drives must be a list of at most 8"},
+      {R"("metadata": {"tercet.drives": "[{}]"})", "metadata.tercet.drives[0].mountPath must be an absolute"},
+      {R"("metadata": {"tercet.drives": "[]"}, "attachedDrives": [])", "attachedDrives must be left out"},
+      {R"("attachedDrives": [{"driveID": "a"}])", "attachedDrives[0].source.image must be given"},
+      {R"("attachedDrives": [{"driveID": "a", "diskSizeMB": 64, "readOnly": true}])", "attachedDrives[0].source.image"},
+      {R"("attachedDrives": [{"driveID": "a", "diskSizeMB": 1}])", "attachedDrives[0].diskSizeMB must be"},
+      {R"("attachedDrives": [{"driveID": "a", "readonly": false}])", "attachedDrives[0].readonly is not a known"},
+      {R"("attachedDrives": [{"driveID": ".."}])", "attachedDrives[0].mountPath must be free of"},
+      {R"("attachedDrives": [{"mountPath": "//./proc/1"}])", "attachedDrives[0].mountPath must be neither"},
+      {R"("attachedDrives": [{"mountPath": "/."}])", "attachedDrives[0].mountPath must be neither"},
+      {R"("attachedDrives": [{"driveID": "a", "diskSizeMB": 64}, {"mountPath": "/mnt/a/", "diskSizeMB": 64}])",
+       "attachedDrives[1].mountPath must be different"},
       {R"("mcp": {})", "mcp is not supported"},
       {R"("volumeMounts": [{}])", "volumeMounts is not supported"},
       {R"("iam": {"tokens": {"a": {}}})", "iam.tokens is not supported"},
@@ -92,6 +105,14 @@ TEST(Requests, ReadNoInternetAccessAsDenyingAllTraffic) {
     EXPECT_EQ(parse_network_request(off), OutboundRules::off()) << off;
   EXPECT_EQ(parse_network_request(R"({"allowOut": ["a.test"], "denyOut": ["::/0"], "allow_internet_access": false})"),
             (OutboundRules{{"a.test"}, {"::/0", kAllTraffic}}));
+}
+
+TEST(Requests, ReadDrivesWithAgentEnvsDefaults) {
+  const CreateRequest request = create_with(R"("attachedDrives": [
+      {"driveID": "a", "source": {"image": "i"}, "diskSizeMB": 2048},
+      {"driveID": "b", "source": {"image": "i"}, "readOnly": false, "mountPath": "/running/", "subPath": "x/y"},
+      {"mountPath": "/my data", "diskSizeMB": 64}])");
+  EXPECT_EQ(request.drives, (DriveOrders{{"/mnt/a", "i"}, {"/running", "i", "/x/y", 1024}, {"/my data", "", "", 64}}));
 }
 
 TEST(Listing, PagesMissNothingWhileSandboxesGo) {
