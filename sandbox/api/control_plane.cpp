@@ -33,7 +33,7 @@ std::string resolve_template_name(const Manager& manager, const std::string& nam
 
 Reply create_here(const ControlCall& call, CreateRequest request) {
   request.options.template_name = resolve_template_name(call.manager, request.options.template_name);
-  const SandboxInfo sandbox = call.manager.create(request.options, request.timeout);
+  const SandboxInfo sandbox = call.manager.create(request.options, request.timeout, request.drives);
   try {
     request.size.check(sandbox.shape);
   } catch (const HttpError&) {

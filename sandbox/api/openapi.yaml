@@ -550,6 +550,20 @@ components:
         autoPauseMemory: {type: boolean, default: true}
         autoResume: {type: object, properties: {enabled: {type: boolean, default: false}}}
         allow_internet_access: {type: boolean}
+        attachedDrives:
+          description: Data disks, as docs/sandbox-disks.md describes. The metadata tercet.drives takes the same list
+          type: array
+          maxItems: 8
+          items:
+            type: object
+            additionalProperties: false
+            properties:
+              driveID: {type: string, maxLength: 255}
+              mountPath: {type: string, maxLength: 4000}
+              source: {type: object, required: [image], properties: {image: {type: string, maxLength: 4096}}}
+              subPath: {type: string, maxLength: 4000}
+              readOnly: {type: boolean}
+              diskSizeMB: {type: integer, minimum: 16, maximum: 1048576}
         network: &network
           type: object
           properties:

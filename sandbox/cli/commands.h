@@ -40,6 +40,8 @@ struct CreateArguments {
   Labels environment;
   bool auto_pause = false;
   bool no_outbound = false;
+  OutboundRules outbound;
+  std::vector<std::string> drives;  // each as path=/data,image=NAME,subpath=FOLDER,size=MIB
 };
 
 struct TemplateArguments {

@@ -273,6 +273,13 @@ class Program {
     add_label_option(create, "-m,--metadata", create_.metadata, "Set metadata");
     add_flag(create, "--auto-pause", create_.auto_pause, "Pause it at the timeout, and resume it on the next request");
     add_flag(create, "--no-outbound", create_.no_outbound, "Do not let it reach the outside");
+    const auto add_list = [&](const char* flag, std::vector<std::string>& list, const char* type, const char* help) {
+      create.add_option(flag, list, help)->type_name(type)->allow_extra_args(false);
+    };
+    add_list("--allow-out", create_.outbound.allow, "TARGET",
+             "Allow an address, a range or a domain, whatever is denied");
+    add_list("--deny-out", create_.outbound.deny, "RANGE", "Deny an address or a range");
+    add_list("--drive", create_.drives, "FIELDS", "Attach a data disk: path=/data, and image=NAME or size=MIB or both");
 
     CLI::App& pause = with_id(add("pause", "Pause a sandbox", [this] { pause_command(id_, !no_memory_, json_); }));
     add_flag(pause, "--no-memory", no_memory_, "Keep only the disk, so that it boots afresh");

@@ -67,6 +67,26 @@ bool delete_if_there(Client& client, const std::string& path) {
   }
 }
 
+Json drive_request(const std::string& fields) {
+  Json drive = Json::object();
+  for (const std::string_view field : split_text(fields, ',')) {
+    const std::string_view name = field.substr(0, field.find('='));
+    const std::string value(field.substr(std::min(name.size() + 1, field.size())));
+    if (name == "path")
+      drive["mountPath"] = value;
+    else if (name == "image")
+      drive["source"]["image"] = with_absolute_path(value);
+    else if (name == "subpath")
+      drive["subPath"] = value;
+    else if (const auto size = parse_integer(value); name == "size" && size)
+      drive.update({{"diskSizeMB", *size}, {"readOnly", false}});
+    else
+      throw Error(Fault::invalid,
+                  "--drive takes path=FOLDER, image=NAME, subpath=FOLDER and size=MIB, not " + std::string(field));
+  }
+  return drive;
+}
+
 }  // namespace
 
 std::string with_absolute_path(const std::string& image) {
@@ -132,6 +152,8 @@ void create_command(const CreateArguments& arguments, int timeout, bool json) {
                   {"autoPause", arguments.auto_pause}};
   request["autoResume"]["enabled"] = arguments.auto_pause;
   if (arguments.no_outbound) request["allow_internet_access"] = false;
+  request["network"] = {{"allowOut", arguments.outbound.allow}, {"denyOut", arguments.outbound.deny}};
+  for (const std::string& drive : arguments.drives) request["attachedDrives"].push_back(drive_request(drive));
   print_result(post_to_server("/v2/sandboxes", request), "sandboxID", json);
 }
 
