@@ -602,6 +602,11 @@ components:
         startedAt: *time
         endAt: *time
         metadata: *labels
+        ancestors: &ancestors
+          description: The ids of the sandboxes, snapshots and template that it descends from, the nearest first
+          type: array
+          maxItems: 16
+          items: {type: string}
         pausedRetentionSeconds: {type: "null"}
         expiresAt: {type: "null"}
     Detail:
@@ -615,7 +620,13 @@ components:
     Snapshot:
       type: object
       required: [snapshotID, names, sandboxID, createdAt]
-      properties: {snapshotID: {type: string}, names: *strings, sandboxID: {type: string}, createdAt: *time}
+      properties:
+        snapshotID: {type: string}
+        id: {type: string, description: Unlike a name it never moves to another snapshot}
+        names: *strings
+        sandboxID: {type: string}
+        ancestors: *ancestors
+        createdAt: *time
     Template:
       $ref: "#/components/schemas/Shape"
       required: [names, image, createdAt]

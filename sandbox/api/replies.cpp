@@ -41,6 +41,7 @@ Json listed_fields(const SandboxInfo& sandbox) {
   fields["startedAt"] = rfc3339(sandbox.started_at);
   fields["endAt"] = rfc3339(sandbox.ends_at);
   fields["metadata"] = sandbox.options.metadata;
+  fields["ancestors"] = sandbox.ancestors;
   fields["pausedRetentionSeconds"] = nullptr;
   fields["expiresAt"] = nullptr;
   return fields;
@@ -56,7 +57,9 @@ Json snapshot_fields(const SnapshotInfo& snapshot) {
   if (!names.empty() && snapshot.name.find(':') == std::string::npos) names[0] = snapshot.name + ":default";
   return {{"snapshotID", names.empty() ? Json(snapshot.id) : names[0]},
           {"names", names},
+          {"id", snapshot.id},
           {"sandboxID", snapshot.sandbox_id},
+          {"ancestors", snapshot.ancestors},
           {"createdAt", rfc3339(snapshot.created_at)}};
 }
 

@@ -213,7 +213,8 @@ SandboxInfo Manager::start_from_source(const SandboxOptions& options, std::chron
                             .options = options,
                             .shape = source.info.shape,
                             .defaults = source.defaults,
-                            .timeout = timeout},
+                            .timeout = timeout,
+                            .ancestors = descend_from(source.info.template_id(), source.info.ancestors)},
                            drives.added_to(services.catalog.open(source.snapshot, services.store)), true);
     } catch (const Error& error) {
       if (error.fault() != Fault::not_found && error.fault() != Fault::corrupt) throw;
@@ -254,6 +255,7 @@ ForkReport Manager::fork(const std::string& id, int count, std::chrono::seconds 
   const Sandbox::Checkpoint checkpoint = original->checkpoint(nullptr);
   SandboxInfo model = original->info();
   model.timeout = timeout;
+  model.ancestors = descend_from(id, model.ancestors);
 
   ForkReport report{.forks = std::vector<std::variant<SandboxInfo, Error>>(count), .stall = checkpoint.stall};
   std::atomic<int> refused = 0;
@@ -284,7 +286,8 @@ SnapshotReport Manager::snapshot(const std::string& id, const std::string& name)
                                .name = name,
                                .sandbox_id = id,
                                .shape = info.shape,
-                               .created_at = std::chrono::system_clock::now()},
+                               .created_at = std::chrono::system_clock::now(),
+                               .ancestors = descend_from(id, info.ancestors)},
                       .defaults = info.defaults};
   if (const auto origin = catalog.find_source(info.template_id)) source.info.image = origin->info.image;
   for (const auto& [key, value] : info.options.environment) source.defaults.environment[key] = value;

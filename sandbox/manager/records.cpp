@@ -71,13 +71,25 @@ std::string record_text(const nlohmann::json& fields) {
 
 }  // namespace
 
-std::string encode_record(const SandboxRecord& record) { return record_text(record); }
 int catalog_version_for(const SandboxRecord& record) { return record.info.options.outbound.is_on_or_off() ? 1 : 3; }
-SandboxRecord decode_sandbox(const std::string& text) { return nlohmann::json::parse(text); }
+
+std::string encode_record(const SandboxRecord& record) {
+  nlohmann::json fields = record;
+  if (!record.info.ancestors.empty()) fields["ancestors"] = record.info.ancestors;
+  return record_text(fields);
+}
+
+SandboxRecord decode_sandbox(const std::string& text) {
+  const auto fields = nlohmann::json::parse(text);
+  SandboxRecord record = fields;
+  record.info.ancestors = fields.value("ancestors", Ancestors());
+  return record;
+}
 
 std::string encode_record(const SourceRecord& record) {
   nlohmann::json fields = record;
   if (!record.info.build.template_id.empty()) fields["build"] = record.info.build;
+  if (!record.info.ancestors.empty()) fields["ancestors"] = record.info.ancestors;
   return record_text(fields);
 }
 
@@ -85,6 +97,7 @@ SourceRecord decode_source(const std::string& text) {
   const auto fields = nlohmann::json::parse(text);
   SourceRecord record = fields;
   record.info.build = fields.value("build", BuildMark());
+  record.info.ancestors = fields.value("ancestors", Ancestors());
   return record;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <cstdint>
 #include <map>
@@ -39,6 +40,16 @@ struct ProcessDefaults {
   std::string folder;
 };
 
+// The ids of the sandboxes, snapshots and template that something descends from, the nearest first.
+using Ancestors = std::vector<std::string>;
+
+inline Ancestors descend_from(const std::string& parent, Ancestors further) {
+  constexpr std::size_t kMostAncestors = 16;
+  further.insert(further.begin(), parent);
+  further.resize(std::min(further.size(), kMostAncestors));
+  return further;
+}
+
 struct SandboxInfo {
   std::string id;
   std::string template_id;
@@ -53,6 +64,7 @@ struct SandboxInfo {
   std::string traffic_token;
   int crashes = 0;     // how often it went back to its last snapshot
   std::string member;  // its owner in a fleet; no part of its record
+  Ancestors ancestors;
 };
 
 // Which build made a template. All is empty for one that is only a booted image.
@@ -74,6 +86,7 @@ struct SnapshotInfo {
   Shape shape;
   WallTime created_at;
   BuildMark build;
+  Ancestors ancestors;
 
   const std::string& template_id() const { return build.template_id.empty() ? id : build.template_id; }
 };

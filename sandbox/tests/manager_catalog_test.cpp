@@ -21,6 +21,17 @@ class Catalogs : public testing::Test {
   LayerStore store{folder.path};
 };
 
+TEST(Records, KeepTheNearestAncestorsAndReadWithoutAny) {
+  Ancestors line;
+  for (int parent = 0; parent < 20; ++parent) line = descend_from(std::to_string(parent), line);
+  EXPECT_EQ(line.front() + ' ' + line.back(), "19 4");
+  EXPECT_EQ(decode_sandbox(encode_record(SandboxRecord{.info = {.ancestors = line}})).info.ancestors, line);
+  EXPECT_EQ(decode_source(encode_record(SourceRecord{.info = {.ancestors = line}})).info.ancestors, line);
+  const std::string released = encode_record(SandboxRecord{});
+  EXPECT_EQ(released.find("ancestors"), std::string::npos);
+  EXPECT_TRUE(decode_sandbox(released).info.ancestors.empty());
+}
+
 TEST_F(Catalogs, AStaleGenerationIsRefused) {
   LocalCatalog catalog(file);
   const StoredSnapshot head = snapshot_of("a");
