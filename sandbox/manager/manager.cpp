@@ -322,6 +322,7 @@ Builder& Manager::builder() { return parts_->builder; }
 GuestLease Manager::guest(const std::string& id) { return parts_->find(id)->lease(); }
 std::vector<UsageSample> Manager::usage(const std::string& id) { return parts_->find(id)->usage(); }
 std::string Manager::console(const std::string& id) const { return parts_->find(id)->console(); }
+std::shared_ptr<const OutputLog> Manager::output(const std::string& id) const { return parts_->find(id)->output(); }
 
 bool Manager::holds(const std::string& id) const { return parts_->held(id) != nullptr; }
 bool Manager::lacks_room_for(const std::string& id) const { return parts_->find(id)->lacks_room(); }

@@ -10,6 +10,7 @@
 #include "common/error.h"
 #include "common/tool.h"
 #include "manager/drive_order.h"
+#include "manager/output_log.h"
 #include "manager/sandbox_info.h"
 #include "net/network.h"
 #include "protocol/guest_link.h"
@@ -54,6 +55,7 @@ struct GuestLease {
   SandboxInfo sandbox;
   std::shared_ptr<GuestLink> link;
   std::shared_ptr<void> activity;
+  std::shared_ptr<OutputLog> output;
 };
 
 struct UsageSample {
@@ -133,6 +135,7 @@ class Manager {
   GuestLease guest(const std::string& id);
   std::vector<UsageSample> usage(const std::string& id);  // oldest first
   std::string console(const std::string& id) const;       // the end of the guest kernel's log
+  std::shared_ptr<const OutputLog> output(const std::string& id) const;
 
   // For a fleet, which decides what is whose.
   bool holds(const std::string& id) const;

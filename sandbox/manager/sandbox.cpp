@@ -402,7 +402,7 @@ std::optional<GuestLease> Sandbox::lease_if_live() {
     --self->leases_;
     self->used_at_ = Clock::now();
   };
-  return GuestLease{record_.info, link_, std::shared_ptr<void>(this, give_back)};
+  return GuestLease{record_.info, link_, std::shared_ptr<void>(this, give_back), output_};
 }
 
 GuestLease Sandbox::lease() {

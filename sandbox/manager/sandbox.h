@@ -54,6 +54,7 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   GuestLease lease();
   std::vector<UsageSample> usage();
   std::string console();
+  std::shared_ptr<const OutputLog> output() const { return output_; }
 
   // Timeouts, idleness, crashes, and snapshots and samples that are due. The first is quick and never waits.
   bool needs_care();
@@ -95,6 +96,7 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
 
   Services& services_;
   const std::shared_ptr<GuestLink> link_ = std::make_shared<GuestLink>();
+  const std::shared_ptr<OutputLog> output_ = std::make_shared<OutputLog>();
 
   std::mutex turn_;                              // held for a whole transition; guards this group
   std::unique_ptr<Admission::Tenancy> tenancy_;  // whenever there is a machine

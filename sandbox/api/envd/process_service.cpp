@@ -39,30 +39,51 @@ std::string output_event(const wire::Output& output) {
 }
 
 // In the words that E2B's own server uses, which programs may look for.
+std::string status_of_ending(const wire::Ended& ended) {
+  if (ended.signal == 0) return "exit status " + std::to_string(ended.code);
+  const char* signal = sigdescr_np(ended.signal);
+  return "signal: " + (signal != nullptr ? lower_case(signal) : std::to_string(ended.signal));
+}
+
 std::string end_event(const wire::Ended& ended) {
   const bool exited = ended.signal == 0;
-  const char* signal = sigdescr_np(ended.signal);
-  const std::string status = exited
-                                 ? "exit status " + std::to_string(ended.code)
-                                 : "signal: " + (signal != nullptr ? lower_case(signal) : std::to_string(ended.signal));
+  const std::string status = status_of_ending(ended);
   Json end{{"exitCode", exited ? ended.code : -1}, {"exited", exited}, {"status", status}};
   if (!exited || ended.code != 0) end["error"] = status;
   if (!exited) end["signal"] = ended.signal;
   return dump_json({{"event", {{"end", end}}}});
 }
 
+// As it was typed: the SDKs wrap each command in a shell.
+std::string command_line_of(const wire::Command& command) {
+  const std::vector<std::string>& words = command.arguments;
+  if (command.program == "/bin/bash" && words.size() == 3 && words[0] == "-l" && words[1] == "-c") return words[2];
+  std::string line = command.program;
+  for (const std::string& word : words)
+    line += ' ' + (!word.empty() && percent_encode(word) == word ? word : shell_word(word));
+  return line;
+}
+
 void stream_process_events(Rpc& rpc, const wire::Request& request) {
+  constexpr std::array kKinds{OutputKind::out, OutputKind::err, OutputKind::terminal};
   GuestCall call = rpc.call(request);
-  rpc.send(dump_json({{"event", {{"start", {{"pid", rpc.expect<wire::Started>(call).pid}}}}}}));
+  const std::uint32_t pid = rpc.expect<wire::Started>(call).pid;
+  OutputLog::Recorder recorder(*rpc.guest().output, pid);
+  const auto* start = std::get_if<wire::StartProcess>(&request);
+  if (start != nullptr) recorder.add(OutputKind::command, command_line_of(start->command));
+  rpc.send(dump_json({{"event", {{"start", {{"pid", pid}}}}}}));
   for (;;) {
     wire::Reply reply = rpc.next_with_keepalive(call, R"({"event":{"keepalive":{}}})");
     if (const auto* ended = std::get_if<wire::Ended>(&reply)) {
+      recorder.add(OutputKind::ending, ended->timed_out ? "timed out" : status_of_ending(*ended));
       // The guest's timer and ours run out together, and either may be first.
-      if (ended->timed_out && std::holds_alternative<wire::StartProcess>(request)) throw DeadlineExceeded();
+      if (ended->timed_out && start != nullptr) throw DeadlineExceeded();
       rpc.send(end_event(*ended));
       return;
     }
-    rpc.send(output_event(GuestCall::as<wire::Output>(std::move(reply))));
+    const auto output = GuestCall::as<wire::Output>(std::move(reply));
+    recorder.add(kKinds.at(static_cast<std::size_t>(output.source)), output.bytes);
+    rpc.send(output_event(output));
   }
 }
 
