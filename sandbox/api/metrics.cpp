@@ -43,10 +43,12 @@ void Metrics::count_request(const std::string& operation, int status) {
 
 void Metrics::time_operation(const std::string& operation, std::chrono::duration<double> time) {
   observe_seconds(families_->operations, operation, time.count());
+  history_.add(operation, time, std::chrono::system_clock::now());
 }
 
 void Metrics::time_stall(const std::string& operation, std::chrono::duration<double> time) {
   observe_seconds(families_->stalls, operation, time.count());
+  history_.add(operation + "_stall", time, std::chrono::system_clock::now());
 }
 
 std::string Metrics::render(const ManagerStatus& status, const Fleet* fleet) const {

@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "api/latency_history.h"
 #include "cluster/fleet.h"
 #include "manager/manager.h"
 
@@ -19,10 +20,12 @@ class Metrics {
   void time_operation(const std::string& operation, std::chrono::duration<double> time);
   void time_stall(const std::string& operation, std::chrono::duration<double> time);
   std::string render(const ManagerStatus& status, const Fleet* fleet) const;
+  const LatencyHistory& history() const { return history_; }
 
  private:
   struct Families;
   std::unique_ptr<Families> families_;
+  LatencyHistory history_;
 };
 
 }  // namespace tercet::sandbox
