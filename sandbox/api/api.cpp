@@ -6,6 +6,7 @@
 
 #include "api/credentials.h"
 #include "api/envd/envd.h"
+#include "api/page/page.h"
 #include "api/proxy.h"
 #include "api/requests.h"
 #include "api/routes.h"
@@ -46,6 +47,7 @@ void Api::handle(HttpExchange& exchange) {
   std::optional<GuestAddress> address;
   try {
     address = guest_address(exchange.request());
+    if (!address && serve_page(exchange)) return;
     const int status = address ? route_to_guest(exchange, *address, operation) : serve_control(exchange, operation);
     metrics_.count_request(operation, status);
   } catch (const std::exception& failure) {

@@ -7,6 +7,7 @@
 #include "api/routes.h"
 #include "api/template_routes.h"
 #include "api/usage_routes.h"
+#include "api/watch_routes.h"
 #include "common/encoding.h"
 
 namespace tercet::sandbox {
@@ -180,6 +181,8 @@ constexpr std::array kControlRoutes{
     Route{"GET", "/sandboxes/{id}/metrics", "usage", get_sandbox_usage},
     Route{"GET", "/sandboxes/{id}/logs", "logs", get_sandbox_logs},
     Route{"GET", "/v2/sandboxes/{id}/logs", "logs", get_sandbox_logs},
+    Route{"GET", "/tercet/sandboxes/{id}/output", "output", get_sandbox_output},
+    Route{"GET", "/tercet/latency", "latency", get_latency},
     Route{"GET", "/snapshots", "list_snapshots", list_snapshots},
     Route{"GET", "/templates", "list_templates", list_all_templates},
     Route{"GET", "/v2/templates", "list_templates", list_templates},

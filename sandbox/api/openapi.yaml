@@ -269,6 +269,55 @@ paths:
             application/json:
               schema: {type: object, required: [logs], properties: {logs: {$ref: "#/components/schemas/LogEntries"}}}
         default: *error
+  /tercet/sandboxes/{id}/output:
+    parameters: *id
+    get:
+      summary: The end of what its commands have printed. docs/sandbox-page.md says what is kept
+      parameters: [{name: after, in: query, description: An earlier answer's `last`, schema: {type: integer}}]
+      responses:
+        "200":
+          description: The entries, oldest first
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [entries, last, skipped]
+                properties:
+                  last: {type: integer}
+                  skipped: {type: boolean, description: Some that came before these are no longer kept}
+                  entries:
+                    type: array
+                    items:
+                      type: object
+                      required: [timestamp, pid, kind, data]
+                      properties:
+                        timestamp: *time
+                        pid: {type: integer}
+                        kind: {enum: [command, stdout, stderr, pty, end]}
+                        data: {type: string, contentEncoding: base64}
+        default: *error
+  /tercet/latency:
+    get:
+      summary: How long this server's operations have lately taken, in seconds
+      parameters: [{name: seconds, in: query, schema: {type: integer, minimum: 1, maximum: 3600, default: 3600}}]
+      responses:
+        "200":
+          description: Each operation that succeeded in that time. Moments are in seconds since 1970
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [now, stepSeconds, operations]
+                properties:
+                  operations:
+                    type: object
+                    additionalProperties:
+                      type: object
+                      required: [whole, steps]
+                      properties:
+                        whole: &latency {type: object, required: [start, count, p50, p99, max]}
+                        steps: {type: array, items: *latency}
+        default: *error
 
   /snapshots:
     get:
