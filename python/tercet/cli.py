@@ -18,7 +18,9 @@ from tercet.train import arguments as train_arguments
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    if argv and argv[0] in ("sandbox", "agent"):  # its own parser must see every argument, `--help` and `--` too
+    if list(argv[:2]) == ["sandbox", "up"]:
+        arguments = argparse.Namespace(run=lambda _: _sandbox_up(argv[2:]))
+    elif argv and argv[0] in ("sandbox", "agent"):  # its own parser must see every argument, `--help` and `--` too
         arguments = argparse.Namespace(run=lambda _: native.forward(f"tercet-{argv[0]}", argv[1:]))
     else:
         arguments = _parser().parse_args(argv, argparse.Namespace(argv=argv, is_fresh="torch" not in sys.modules))
@@ -37,6 +39,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"tercet: error: {error}", file=sys.stderr)
         return 1
     return status
+
+
+def _sandbox_up(words: Sequence[str]) -> int:
+    from tercet._up import command
+
+    return command.run(words)
 
 
 def _train(arguments: argparse.Namespace) -> int:

@@ -68,6 +68,7 @@ class Program {
     app_.set_help_flag("-h,--help", "Show this help");
     add_flag(app_, "--json", json_, "Print the result as JSON");
     add_serve();
+    add_up();
     add_process_commands();
     add_listing_commands();
     add_lifecycle_commands();
@@ -219,6 +220,14 @@ class Program {
     add_flag(drain, "--no-wait", drain_.no_wait, "Return before it is empty");
     // A member starts this itself. An empty group keeps it out of the help.
     add("watchdog", "", [this] { run_watchdog(source_); }).group("")->add_option("state", source_)->required();
+  }
+
+  void add_up() {
+    add("up", "Start a fleet on a Ray cluster (in the Python package)", [] {}).preparse_callback([](std::size_t) {
+      throw Error(Fault::invalid,
+                  "`up` is part of the Python package: install it with Ray, and run `tercet sandbox up`. "
+                  "See docs/sandbox-deployment.md");
+    });
   }
 
   void add_process_commands() {
