@@ -66,7 +66,7 @@ def run(words: Sequence[str]) -> int:
 
     try:
         ray.init(arguments.address, log_to_driver=False, logging_level=logging.ERROR)
-    except RuntimeError as error:  # such as another version of Ray or Python
+    except (RuntimeError, ray.exceptions.RayError) as error:  # another version of Ray or Python, or no token
         raise ConnectionError(f"cannot join the Ray cluster: {error}") from error
     # As an actor's arguments, since Ray's dashboard would show them in a runtime environment.
     credentials = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}

@@ -17,7 +17,8 @@ from e2b import Sandbox
 from harness import PATIENCE_S, PROGRAM, Server, eventually, is_alive, output
 
 # The second keeps Ray from finding its own address by way of a public one.
-QUIET_RAY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+RAY_SETTINGS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+RAY_SETTINGS |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(32).hex()}
 
 
 def test_the_native_program_says_where_up_is():
@@ -43,7 +44,7 @@ class Cluster:
         script = [sys.executable, Path(__file__).with_name("ray_node.py"), self.folder, host.address]
         command = [*host.launcher, *script, *([self.head.address] if self.head else [])]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        host.ray = self.cleanup.enter_context(subprocess.Popen(command, env=os.environ | QUIET_RAY, **pipes))
+        host.ray = self.cleanup.enter_context(subprocess.Popen(command, env=os.environ | RAY_SETTINGS, **pipes))
         assert host.ray.stdout.readline() == b"ready\n"
         return host
 
@@ -56,7 +57,7 @@ class Cluster:
         command = [*self.head.launcher, sys.executable, "-m", "tercet", "sandbox", "up", "--ray", "--program", PROGRAM]
         command += ["--address", f"{self.head.address}:6379", "--state", self.site.folder / "{node}"]
         command += ["--etcd", self.stores.etcd_url, "--s3", self.stores.s3_url, "--spare-machines", "0", *flags]
-        environment = os.environ | QUIET_RAY | self.site.s3.environment | {"RAY_TMPDIR": self.folder}
+        environment = os.environ | RAY_SETTINGS | self.site.s3.environment | {"RAY_TMPDIR": self.folder}
         with self.log.open("w") as log:
             process = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=log, text=True)
         self.cleanup.enter_context(process)
