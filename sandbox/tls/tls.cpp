@@ -74,7 +74,9 @@ void require_tls_greeting(int client, Deadline deadline) {
 class TlsServer::Identities {
  public:
   Identities(const std::filesystem::path& certificates, const std::filesystem::path& key)
-      : certificates_(read_pem_file(certificates)),
+      : certificates_path_(certificates),
+        key_path_(key),
+        certificates_(read_pem_file(certificates)),
         key_(read_pem_file(key)),
         renewable_(std::filesystem::is_regular_file(certificates) && std::filesystem::is_regular_file(key)) {
     take_up(certificates_, key_);
@@ -82,16 +84,17 @@ class TlsServer::Identities {
 
   // Reading two small files costs far less than a handshake.
   std::shared_ptr<const TlsIdentity> present() {
-    const std::scoped_lock lock(mutex_);
-    if (!renewable_) return present_;
+    std::unique_lock lock(mutex_, std::defer_lock);
     try {
-      const PemFile certificates = read_pem_file(certificates_.name);
-      const PemFile key = read_pem_file(key_.name);
+      const PemFile certificates = renewable_ ? read_pem_file(certificates_path_) : certificates_;
+      const PemFile key = renewable_ ? read_pem_file(key_path_) : key_;
+      lock.lock();
       if (certificates == certificates_ && key == key_) return present_;
       take_up(certificates_ = certificates, key_ = key);
       complaint_.clear();
       spdlog::info("serving the new certificate in {}", certificates_.name);
     } catch (const Error& error) {
+      if (!lock) lock.lock();
       if (std::exchange(complaint_, error.what()) != error.what())
         spdlog::warn("{}; the earlier certificate is served meanwhile", error.what());
     }
@@ -118,6 +121,8 @@ class TlsServer::Identities {
     return SSL_TLSEXT_ERR_OK;
   }
 
+  std::filesystem::path certificates_path_;
+  std::filesystem::path key_path_;
   std::mutex mutex_;
   PemFile certificates_;  // as last read, good or bad
   PemFile key_;

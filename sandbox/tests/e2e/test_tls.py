@@ -16,8 +16,8 @@ from websockets.sync.client import connect
 
 # In a process of its own, since the SDK reads its authorities once.
 SDK_PROGRAM = """
-import random
-from e2b import Sandbox, Template
+import pytest, random
+from e2b import Sandbox, SandboxException, Template
 
 Template.build(Template(file_context_path=".").from_template("base").copy("server.py", "/server.py"), "uploaded")
 sandbox = Sandbox.create("uploaded", timeout=600)
@@ -26,6 +26,10 @@ data = random.Random(1).randbytes(3 << 20)
 sandbox.files.write("data", data)
 assert sandbox.files.read("data", format="bytes") == data
 assert sandbox.commands.run("seq 50000").stdout.split() == [str(n) for n in range(1, 50001)]
+with Sandbox.create("uploaded") as doomed:
+    command = doomed.commands.run("sleep 600", background=True, timeout=0)
+with pytest.raises(SandboxException, match="sandbox was killed"):
+    command.wait()
 print(sandbox.sandbox_id, sandbox.download_url("/server.py"))
 """
 
