@@ -69,7 +69,7 @@ def run(words: Sequence[str]) -> int:
     except (RuntimeError, ray.exceptions.RayError) as error:  # another version of Ray or Python, or no token
         raise ConnectionError(f"cannot join the Ray cluster: {error}") from error
     # As an actor's arguments, since Ray's dashboard would show them in a runtime environment.
-    credentials = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
+    credentials = {name: value for name, value in os.environ.items() if name.startswith(("AWS_", "ETCDCTL_"))}
     supervisor = Supervisor(lambda host: serve_command(arguments, rest, host), credentials, arguments.resource)
     for number in STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # under nohup it goes on

@@ -6,7 +6,7 @@ import { get } from "./server.js";
 let members = [];
 let names = new Map();
 
-export const memberName = (id) => names.get(id) ?? (members.length === 1 ? members[0].name : id);
+export const memberName = (id) => names.get(id) ?? id;
 
 export async function loadMembers() {
   members = await get("tercet/members");

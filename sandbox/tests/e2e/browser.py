@@ -9,6 +9,8 @@ from selenium import webdriver
 from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
 
+ONLY_LOCAL_HOSTS = "MAP *localhost 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.*, EXCLUDE 10.*"
+
 
 class Browser:
     def __init__(self):
@@ -20,7 +22,7 @@ class Browser:
         options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
         for flag in "--headless", "--window-size=1440,900", "--disable-gpu", "--disable-dev-shm-usage":
             options.add_argument(flag)
-        options.add_argument("--host-resolver-rules=MAP *localhost 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
+        options.add_argument(f"--host-resolver-rules={ONLY_LOCAL_HOSTS}")
         if os.geteuid() == 0:
             options.add_argument("--no-sandbox")  # it does not start as root otherwise
         self.driver = webdriver.Chrome(options, webdriver.ChromeService(driver))

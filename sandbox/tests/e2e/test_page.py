@@ -1,6 +1,7 @@
 """The web page in Chromium: against a real server, and against a stand-in for a large fleet."""
 
 import base64
+import contextlib
 import http.server
 import json
 import threading
@@ -11,7 +12,8 @@ import httpx
 import pytest
 from browser import Browser
 from e2b import CommandExitException
-from harness import background, eventually, output
+from fleet import Fleet
+from harness import PATIENCE_S, background, eventually, output
 from selenium.webdriver.common.keys import Keys
 
 MARKUP = "<img src=x onerror=document.title=1></pre><script>document.title=2</script>"
@@ -144,6 +146,22 @@ def test_only_the_end_of_a_flood_is_kept(server, sandbox):
     assert 0 < len(text) <= 128 << 10
     assert whole.endswith(text)
     assert server.request("GET", f"{route}?after={kept['last']}")[1] == {**kept, "entries": [], "skipped": False}
+
+
+@pytest.mark.long
+def test_a_member_shows_what_runs_on_another(site, browser):
+    with contextlib.closing(Fleet(site)) as fleet:
+        near, far = fleet.join(), fleet.join()
+        fleet.await_whole()
+        with far.create_here(request_timeout=PATIENCE_S) as first, first.fork(count=1)[0] as fork:
+            output(fork, "echo from afar")
+            browser.sign_in(f"{near.url}/#tree/{fork.sandbox_id}", near.key)
+            browser.await_text(".stdout", "from afar")
+            browser.await_text("dl", f"Forked from{first.sandbox_id}")
+            browser.await_text("[aria-level='3']", fork.sandbox_id)
+            browser.press("3")
+            browser.await_text("td a", far.url)
+            assert_is_sound(browser)
 
 
 def large_fleet(count=12_000, chain=6_000):

@@ -88,20 +88,15 @@ class Cluster:
 
 
 @pytest.fixture
-def cluster(tmp_path):
-    if importlib.util.find_spec("ray") is None:
-        pytest.skip("Ray is not installed: pip install ray")
-    if fleet.obstacle():
-        pytest.skip(fleet.obstacle())
+def cluster(site):
     with contextlib.ExitStack() as cleanup:
-        site = fleet.Site(tmp_path / "site")
-        cleanup.callback(site.close)
-        made = Cluster(site.start(), cleanup)
+        made = Cluster(site, cleanup)
         yield made
         print(made.log.read_text())
 
 
 @pytest.mark.long
+@pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed: pip install ray")
 def test_a_fleet_lives_and_ends_on_ray(cluster):
     head = cluster.head
     assert cluster.up("--no-such-flag").wait(PATIENCE_S) == 1
@@ -109,7 +104,7 @@ def test_a_fleet_lives_and_ends_on_ray(cluster):
 
     up = cluster.up()
     options = cluster.options_from(up)
-    sandbox = Sandbox.create(timeout=3600, **options)
+    sandbox = Sandbox.create(timeout=3600, request_timeout=PATIENCE_S, **options)
     output(sandbox, "echo one >/dev/shm/note")
 
     def note():
