@@ -14,6 +14,7 @@ from browser import Browser
 from e2b import CommandExitException
 from fleet import Fleet
 from harness import PATIENCE_S, background, eventually, output
+from image_building import busybox_entries, write_layout
 from selenium.webdriver.common.keys import Keys
 
 MARKUP = "<img src=x onerror=document.title=1></pre><script>document.title=2</script>"
@@ -149,11 +150,12 @@ def test_only_the_end_of_a_flood_is_kept(server, sandbox):
 
 
 @pytest.mark.long
-def test_a_member_shows_what_runs_on_another(site, browser):
-    with contextlib.closing(Fleet(site)) as fleet:
+def test_a_member_shows_what_runs_on_another(site, browser, tmp_path):
+    image = write_layout(tmp_path / "image", [busybox_entries("sh")], Env=["PATH=/bin"])
+    with contextlib.closing(Fleet(site, "--local-images")) as fleet:
         near, far = fleet.join(), fleet.join()
         fleet.await_whole()
-        with far.create_here(request_timeout=PATIENCE_S) as first, first.fork(count=1)[0] as fork:
+        with far.create_here(str(image), request_timeout=PATIENCE_S) as first, first.fork(count=1)[0] as fork:
             output(fork, "echo from afar")
             browser.sign_in(f"{near.url}/#tree/{fork.sandbox_id}", near.key)
             browser.await_text(".stdout", "from afar")

@@ -15,6 +15,7 @@ import httpx
 import pytest
 from e2b import Sandbox
 from harness import PATIENCE_S, PROGRAM, Server, eventually, is_alive, output
+from image_building import busybox_entries, write_layout
 
 # The second keeps Ray from finding its own address by way of a public one.
 RAY_SETTINGS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -97,14 +98,15 @@ def cluster(site):
 
 @pytest.mark.long
 @pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed: pip install ray")
-def test_a_fleet_lives_and_ends_on_ray(cluster):
+def test_a_fleet_lives_and_ends_on_ray(cluster, tmp_path):
     head = cluster.head
     assert cluster.up("--no-such-flag").wait(PATIENCE_S) == 1
     assert "--no-such-flag" in cluster.log.read_text()
 
-    up = cluster.up()
+    up = cluster.up("--local-images")
     options = cluster.options_from(up)
-    sandbox = Sandbox.create(timeout=3600, request_timeout=PATIENCE_S, **options)
+    image = write_layout(tmp_path / "image", [busybox_entries("sh", "cat")], Env=["PATH=/bin"])
+    sandbox = Sandbox.create(str(image), timeout=3600, request_timeout=PATIENCE_S, **options)
     output(sandbox, "echo one >/dev/shm/note")
 
     def note():
