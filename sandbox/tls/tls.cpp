@@ -9,6 +9,7 @@
 #include <array>
 #include <map>
 
+#include "common/text.h"
 #include "tls/identity.h"
 #include "tls/session.h"
 
