@@ -33,11 +33,13 @@ function chart(title, { whole, steps }, { now, stepSeconds }) {
   const y = (seconds) => BOTTOM - ((BOTTOM - TOP) * (decade(seconds) - lowest)) / (highest - lowest);
   const parts = [];
 
-  for (let power = lowest; power <= highest; power++) {
-    const level = y(10 ** power);
+  const factors = highest - lowest > 2 ? [1] : [1, 2, 5];
+  const powers = Array.from({ length: highest - lowest }, (_, index) => 10 ** (lowest + index));
+  for (const seconds of [...powers.flatMap((power) => factors.map((factor) => factor * power)), 10 ** highest]) {
+    const level = y(seconds);
     parts.push(
       shape("line", { x1: LEFT, x2: RIGHT, y1: level, y2: level }),
-      shape("text", { x: LEFT - 6, y: level + 3, "text-anchor": "end" }, duration(10 ** power)),
+      shape("text", { x: LEFT - 6, y: level + 3, "text-anchor": "end" }, duration(seconds)),
     );
   }
   const every = (now - whole.start) / 5;

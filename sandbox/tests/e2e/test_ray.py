@@ -123,6 +123,7 @@ def test_a_fleet_lives_and_ends_on_ray(cluster, tmp_path):
     os.kill(server, signal.SIGKILL)
     cluster.await_ready(head, 2)
     assert note() == "one"
+    assert vmms
     assert vmms == Server(head.state).vmms()
 
     # When its worker is lost, a server saves before it stops.
