@@ -5,6 +5,7 @@ import gzip
 import hashlib
 import io
 import json
+import mmap
 import shutil
 import socket
 import subprocess
@@ -108,22 +109,36 @@ def busybox_entries(*commands):
 
 
 def write_layout(path, layers, **settings):
-    """An OCI layout with one image. `layers` are lists of entries, and `settings` such as Env=[...]."""
+    """An OCI layout with one image. `layers` are lists of entries or tar files, and `settings` such as Env=[...]."""
     blobs = path / "blobs/sha256"
     blobs.mkdir(parents=True)
+
+    def describe(kind, digest):
+        size = (blobs / digest).stat().st_size
+        return {"mediaType": f"application/vnd.oci.image.{kind}", "digest": f"sha256:{digest}", "size": size}
 
     def add(kind, content):
         data = content if isinstance(content, bytes) else json.dumps(content).encode()
         digest = hashlib.sha256(data).hexdigest()
         (blobs / digest).write_bytes(data)
-        return {"mediaType": f"application/vnd.oci.image.{kind}", "digest": f"sha256:{digest}", "size": len(data)}
+        return describe(kind, digest)
 
-    tars = [tar(layer) for layer in layers]
-    rootfs = {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(data).hexdigest()}" for data in tars]}
+    def add_layer(layer):
+        """Its digest when unpacked, and its descriptor."""
+        if not isinstance(layer, Path):
+            data = tar(layer)
+            return hashlib.sha256(data).hexdigest(), add("layer.v1.tar+gzip", gzip.compress(data, 1, mtime=0))
+        with layer.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+            digest = hashlib.sha256(data).hexdigest()
+        shutil.copy(layer, blobs / digest)
+        return digest, describe("layer.v1.tar", digest)
+
+    added = [add_layer(layer) for layer in layers]
+    rootfs = {"type": "layers", "diff_ids": [f"sha256:{digest}" for digest, _ in added]}
     manifest = {
         "schemaVersion": 2,
         "config": add("config.v1+json", {"os": "linux", "architecture": "amd64", "config": settings, "rootfs": rootfs}),
-        "layers": [add("layer.v1.tar+gzip", gzip.compress(data, 1, mtime=0)) for data in tars],
+        "layers": [descriptor for _, descriptor in added],
     }
     (path / "index.json").write_text(json.dumps({"schemaVersion": 2, "manifests": [add("manifest.v1+json", manifest)]}))
     (path / "oci-layout").write_text('{"imageLayoutVersion": "1.0.0"}')
