@@ -171,6 +171,9 @@ class Program {
         serve, "--admission-wait", 0, 3600,
         [&manager](int seconds) { manager.admission_wait = std::chrono::seconds(seconds); },
         "Seconds that a request waits for memory before it gets 429 (12)");
+    add_number_option(
+        serve, "--build-cache", 0, 1 << 30, [&manager](int mib) { manager.build_cache_mib = mib; },
+        "MiB for cached build steps, and as many for uploaded files (20480)");
     serve.add_option("--image-metadata-key", manager.image_metadata_key, "A metadata key whose value names the image");
     add_flag(serve, "--local-images", manager.local_images, "Let clients name images by paths on this host");
     serve.add_option("--domain", serve_.api.domain, "A guest's port is at PORT-ID.DOMAIN (localhost:PORT)");

@@ -3,8 +3,8 @@ tercet_sandbox_part(
   SOURCES admission.cpp host_memory.cpp pressure.cpp vmm_gauge.cpp
           assembly.cpp booter.cpp builder.cpp caretaker.cpp local_catalog.cpp copy_step.cpp database.cpp guest_disk.cpp
           drives.cpp manager.cpp records.cpp sandbox.cpp services.cpp spare_pool.cpp template_group.cpp templates.cpp
-          output_log.cpp uploads.cpp workbench.cpp
+          output_log.cpp step_budget.cpp uploads.cpp workbench.cpp
   LIBRARIES tercet_sandbox_guest tercet_sandbox_image tercet_sandbox_net tercet_sandbox_protocol tercet_sandbox_vm
             ${SQLite3_LIBRARIES})
 target_include_directories(tercet_sandbox_manager SYSTEM PRIVATE ${SQLite3_INCLUDE_DIRS})
-tercet_sandbox_test(manager SOURCES manager_admission_test.cpp manager_catalog_test.cpp manager_output_test.cpp snapshot_test.cpp vm_nbd_test.cpp LIBRARIES tercet_sandbox_manager)
+tercet_sandbox_test(manager SOURCES manager_admission_test.cpp manager_build_cache_test.cpp manager_catalog_test.cpp manager_output_test.cpp snapshot_test.cpp vm_nbd_test.cpp LIBRARIES tercet_sandbox_manager)

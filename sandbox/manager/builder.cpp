@@ -65,7 +65,10 @@ Builder::Builder(Services& services, Templates& templates)
     : services_(services),
       templates_(templates),
       uploads_(services.options.state / "uploads-v1", services.store.scratch(),
-               services.options.fleet != nullptr ? services.options.fleet->bucket() : nullptr) {
+               services.options.fleet != nullptr ? services.options.fleet->bucket() : nullptr),
+      step_budget_(services.options.build_cache_mib * kMiB, [this](const std::string& snapshot) {
+        return layer_sizes(services_.catalog, services_.store, snapshot);
+      }) {
   tidy_up();
 }
 
@@ -344,11 +347,13 @@ bool Builder::remove(const std::string& template_id) {
 }
 
 void Builder::tidy_up() try {
-  uploads_.remove_unused(kCacheLife);
+  uploads_.remove_unused(kCacheLife, services_.options.build_cache_mib * kMiB);
   const std::scoped_lock naming(services_.naming);
+  std::vector<SourceRecord> sources = services_.catalog.sources(true);
   std::vector<std::string> ids;
+  if (services_.options.fleet == nullptr) ids = step_budget_.excess(sources);  // a fleet's are in its bucket
   std::vector<SnapshotInfo> entries;
-  for (SourceRecord& source : services_.catalog.sources(true)) {
+  for (SourceRecord& source : sources) {
     if (!source.is_cached_step())
       entries.push_back(std::move(source.info));
     else if (source.info.created_at < std::chrono::system_clock::now() - kCacheLife)

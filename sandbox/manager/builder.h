@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "image/recipe.h"
+#include "manager/step_budget.h"
 #include "manager/template_group.h"
 #include "manager/uploads.h"
 
@@ -88,7 +89,8 @@ class Builder {
   Services& services_;
   Templates& templates_;
   Uploads uploads_;
-  std::mutex mutex_;  // comes after Services::naming
+  StepBudget step_budget_;  // under Services::naming
+  std::mutex mutex_;        // comes after Services::naming
   std::condition_variable queued_;
   std::deque<std::shared_ptr<Job>> jobs_;  // oldest first
   std::deque<std::shared_ptr<Job>> queue_;

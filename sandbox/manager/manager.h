@@ -31,6 +31,7 @@ struct ManagerOptions {
   int spare_machines = 16;                  // VMM processes that are started ahead
   int memory_budget_mib = 0;                // for running guests; 0: what the host can spare
   std::chrono::seconds admission_wait{12};  // four tries fit in the SDKs' minute
+  int build_cache_mib = 20480;              // for cached steps, and as much again for uploaded files
   std::string image_metadata_key;           // if a new sandbox has this metadata, its value names the image
   bool local_images = false;                // whether a sandbox's template name may be a path on the host
   bool ephemeral = false;                   // sandboxes end with this process, however it ends; templates stay

@@ -4,6 +4,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <map>
+
 #include "common/error.h"
 #include "common/scratch_folder.h"
 #include "image/copy_archive.h"
@@ -58,13 +60,22 @@ void Uploads::add(const std::string& hash, const std::function<std::size_t(std::
   checked(rename(draft.c_str(), path.c_str()), "store an upload");
 }
 
-void Uploads::remove_unused(std::chrono::hours age) const {
-  if (bucket_) age = std::chrono::hours(1);  // these are only copies, for the step that is running
+void Uploads::remove_unused(std::chrono::hours age, std::uint64_t most_bytes) const {
+  if (bucket_) most_bytes = 0;  // these are only copies, for the step that is running
+  using FileTime = std::filesystem::file_time_type;
   std::error_code gone;
+  std::multimap<FileTime, std::filesystem::path, std::greater<>> newest_first;
   for (const auto& file : std::filesystem::directory_iterator(folder_, gone)) {
-    const auto used = file.last_write_time(gone);
-    if (!gone && is_files_hash(file.path().filename().string()) && used < decltype(used)::clock::now() - age)
-      std::filesystem::remove(file, gone);
+    const FileTime used = file.last_write_time(gone);
+    if (!gone && is_files_hash(file.path().filename().string())) newest_first.emplace(used, file.path());
+  }
+  std::uint64_t bytes = 0;
+  for (const auto& [used, path] : newest_first) {
+    const std::uint64_t size = std::filesystem::file_size(path, gone);
+    if (gone) continue;
+    bytes += size;
+    if (FileTime::clock::now() - used > (bytes > most_bytes ? std::chrono::hours(1) : age))
+      std::filesystem::remove(path, gone);
   }
 }
 

@@ -24,7 +24,8 @@ class Uploads {
   std::optional<std::filesystem::path> find(const std::string& hash) const;  // counts as a use
   // Takes what `read` gives until it gives nothing. An archive that is unfit is refused, and replaces none.
   void add(const std::string& hash, const std::function<std::size_t(std::span<char>)>& read) const;
-  void remove_unused(std::chrono::hours age) const;
+  // Those older than `age`, and the oldest past `most_bytes`. One used in the last hour stays: a build may wait for it.
+  void remove_unused(std::chrono::hours age, std::uint64_t most_bytes) const;
 
  private:
   std::filesystem::path path_of(const std::string& hash) const;

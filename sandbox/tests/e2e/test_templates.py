@@ -392,3 +392,16 @@ def test_builds_outlast_a_kill_and_a_change_of_network_and_go_with_their_templat
     server.stop()
     with closing(sqlite3.connect(server.state / "catalog.sqlite")) as catalog:
         assert catalog.execute("SELECT name FROM sources").fetchall() == [("base",)]
+
+
+@pytest.mark.long
+def test_steps_that_no_template_needs_go_past_the_build_cache_size(start_server, image):
+    server = start_server("--local-images", "--build-cache", 1)
+    kept = Template().from_image(image).run_cmd("head -c 2000000 /dev/urandom >kept")
+    build(server, kept, "kept", memory_mb=128)
+    failing = Template().from_image(image).run_cmd("head -c 2000000 /dev/urandom >lost").run_cmd("exit 1")
+    before = set((server.state / "layers").iterdir())
+    with pytest.raises(BuildException):
+        build(server, failing, "failing", memory_mb=128)
+    eventually(lambda: set((server.state / "layers").iterdir()) <= before)
+    assert build(server, kept, "kept", memory_mb=128)[1] == 2
