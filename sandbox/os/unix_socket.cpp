@@ -5,6 +5,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include <array>
 #include <string>
 
 #include "common/error.h"
@@ -36,6 +37,12 @@ Fd listen_at(const std::filesystem::path& path, int type) {
 
 Fd connect_to(const std::filesystem::path& path, int type) {
   return open_unix_socket(path, type, connect, "connect to ");
+}
+
+std::pair<Fd, Fd> packet_sockets() {
+  std::array<int, 2> ends{};
+  checked(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()), "create a pair of sockets");
+  return {Fd(ends[0]), Fd(ends[1])};
 }
 
 }  // namespace tercet::sandbox

@@ -13,6 +13,7 @@
 #include <thread>
 
 #include "common/error.h"
+#include "os/descriptor_passing.h"
 #include "protocol/codec.h"
 #include "protocol/session.h"
 
@@ -38,6 +39,12 @@ wire::Identity to_wire(const GuestIdentity& identity) {
   return {.hostname = identity.hostname, .machine_id = to_hex(random_bytes(16)), .address = address.s_addr};
 }
 
+bool is_supplier(const Fd& socket) {
+  int type = 0;
+  socklen_t length = sizeof(type);
+  return getsockopt(socket.get(), SOL_SOCKET, SO_TYPE, &type, &length) == 0 && type == SOCK_SEQPACKET;
+}
+
 }  // namespace
 
 // One thread reads the socket. Whoever has something to send does so at once, and leaves the rest to that thread.
@@ -57,7 +64,8 @@ class GuestLink::State {
     if (phase_ == Phase::closed) throw Error(Fault::unavailable, loss_);
     if (streams == Streams::reset && phase_ != Phase::unused)
       restart("the sandbox went back to a snapshot, or was restarted");
-    socket_ = std::move(socket);
+    Fd& place = is_supplier(socket) ? supplier_ : socket_;
+    place = std::move(socket);
     wake_ = std::move(wake);
     identity_ = std::move(greeted);
     phase_ = Phase::attached;
@@ -115,6 +123,7 @@ class GuestLink::State {
     const std::scoped_lock lock(mutex_);
     session_.disconnect();
     socket_.reset();
+    supplier_.reset();
     wake_.reset();
   }
 
@@ -128,7 +137,7 @@ class GuestLink::State {
 
   // A broken socket is left for the reading thread to find.
   void flush() {
-    while (phase_ == Phase::attached && !awaiting_room_ && !session_.outgoing().empty()) {
+    while (phase_ == Phase::attached && socket_ && !awaiting_room_ && !session_.outgoing().empty()) {
       const std::string_view bytes = session_.outgoing();
       const ssize_t count = send(socket_.get(), bytes.data(), bytes.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
       if (count > 0) {
@@ -160,7 +169,8 @@ class GuestLink::State {
 
   void await_socket(std::unique_lock<std::mutex>& lock) {
     const auto events = static_cast<short>(awaiting_room_ ? POLLIN | POLLOUT : POLLIN);
-    std::array<pollfd, 2> requests{{{socket_.get(), events, 0}, {wake_.get(), POLLIN, 0}}};
+    std::array<pollfd, 3> requests{
+        {{socket_.get(), events, 0}, {wake_.get(), POLLIN, 0}, {supplier_.get(), POLLIN, 0}}};
     const int timeout_ms = session_.established() ? -1 : 250;
     lock.unlock();
     poll(requests.data(), requests.size(), timeout_ms);
@@ -168,14 +178,38 @@ class GuestLink::State {
     eventfd_t ignored = 0;
     if (requests[1].revents != 0) eventfd_read(wake_.get(), &ignored);
     if ((requests[0].revents & POLLOUT) != 0) awaiting_room_ = false;
+    if (requests[2].revents != 0 && phase_ == Phase::attached) take_supplied_socket();
+  }
+
+  void change_socket(Fd socket) {
+    socket_ = std::move(socket);
+    awaiting_room_ = false;
+    session_.disconnect();
+  }
+
+  void take_supplied_socket() {
+    Parcel parcel;
+    if (!receive_parcel(supplier_.get(), parcel)) {
+      receive();  // the guest's last words
+      phase_ = Phase::hung_up;
+      return;
+    }
+    change_socket(Fd(parcel.descriptor));
+    repeat_after_ = kFirstGreetingRepeat;
+    greet();
   }
 
   void receive() {
+    if (!socket_) return;
     std::array<char, 65536> block;
     // NOLINTNEXTLINE(clang-analyzer-unix.BlockInCriticalSection): it does not wait
     const ssize_t count = recv(socket_.get(), block.data(), block.size(), MSG_DONTWAIT);
     if (count <= 0) {
-      if (phase_ == Phase::attached && (count == 0 || (errno != EAGAIN && errno != EINTR))) phase_ = Phase::hung_up;
+      if (phase_ != Phase::attached || (count < 0 && (errno == EAGAIN || errno == EINTR))) return;
+      if (supplier_)
+        change_socket({});
+      else
+        phase_ = Phase::hung_up;
       return;
     }
     const bool was_established = session_.established();
@@ -201,6 +235,7 @@ class GuestLink::State {
   wire::HostSession session_;
   std::string loss_;  // why streams were last lost
   Fd socket_;
+  Fd supplier_;
   Fd wake_;
   bool awaiting_room_ = false;
   wire::Identity identity_;

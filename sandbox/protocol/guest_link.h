@@ -47,6 +47,7 @@ class GuestLink {
   GuestLink& operator=(const GuestLink&) = delete;
 
   // Queues the greeting and returns, so that it is waiting when the guest starts. Replaces any earlier socket.
+  // A packet socket is a supplier: each of its parcels is a new connection to the guest, over which the streams go on.
   void attach(Fd socket, const GuestIdentity& identity, Streams streams);
   // Until the guest has applied its identity, clock and entropy. Fault::unavailable at the deadline or a hang-up.
   void await_ready(Deadline deadline);
