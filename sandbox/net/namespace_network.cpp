@@ -64,6 +64,7 @@ class NamespaceNetwork final : public Network {
     ~Slot() override { network_.release(std::move(space_)); }
 
     int number() const override { return space_->number(); }
+    void lend_tap(unsigned account) override { space_->lend_tap(account); }
     NetworkPlug plug() const override { return space_->plug(); }
     void set_rules(const OutboundRules& rules) override {
       space_->set_policy(OutboundPolicy(network_.outbound_ ? rules : OutboundRules::off()));

@@ -35,6 +35,8 @@ class NetworkSlot {
   virtual ~NetworkSlot() = default;
   virtual int number() const = 0;  // unique on this host among slots in use, in namespace mode; below 65,536
   virtual NetworkPlug plug() const = 0;
+  // For a VMM that opens the namespace's tap by its name, which only one can hold. plug() then has no tap.
+  virtual void lend_tap(unsigned /*account*/) {}
   // A slot starts with outbound access off. This is on the path of every resume, so it must be quick. Flows that the
   // rules do not allow have ended when it returns.
   virtual void set_rules(const OutboundRules& rules) = 0;

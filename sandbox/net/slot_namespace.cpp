@@ -182,7 +182,15 @@ void SlotNamespace::wipe() {
   // The search takes milliseconds, and many guests never send a packet.
   const std::uint64_t packets = Links().get(host_link_name(number_)).received_packets;
   if (std::exchange(packets_at_last_wipe_, packets) != packets) Netfilter().forget_flows_from(slot_address(number_));
+  if (tap_lent_) in_network_namespace(namespace_.get(), [&] { tap_ = create_tap(); });
+  tap_lent_ = false;
   if (tap_) reset_tap();
+}
+
+void SlotNamespace::lend_tap(unsigned account) {
+  checked(ioctl(tap_.get(), TUNSETOWNER, static_cast<unsigned long>(account)), "hand a tap device to a VMM");
+  tap_.reset();  // the device is persistent
+  tap_lent_ = true;
 }
 
 // Undoes what a VMM can do through its descriptor.

@@ -29,9 +29,10 @@ class SlotNamespace {
   // The one that a VMM runs in.
   SlotNamespace(std::uint32_t group, int number, int vmm_pid);
 
+  void lend_tap(unsigned account);  // until the next wipe()
   int number() const { return number_; }
   NetworkPlug plug() const { return {.network_namespace = namespace_.get(), .tap = tap_.get()}; }
-  bool adopted() const { return !tap_; }
+  bool adopted() const { return !tap_ && !tap_lent_; }
   void set_policy(const OutboundPolicy& policy);
   // Leaves nothing of the last guest, here or on the host.
   void wipe();
@@ -44,6 +45,7 @@ class SlotNamespace {
   int number_ = 0;
   Fd namespace_;
   Fd tap_;
+  bool tap_lent_ = false;
   std::unique_ptr<Netfilter> netfilter_;
   std::mutex mutex_;
   std::optional<bool> outbound_;  // unknown after an adoption
