@@ -1,7 +1,8 @@
 # The agent compiles what it shares with the host again: it is static, optimised in every build, and has no sanitizer.
 add_executable(tercet_sandbox_agent
-  accounts.cpp agent.cpp boot.cpp channel.cpp copying.cpp drives.cpp entries.cpp files.cpp identity.cpp interface.cpp
-  launch.cpp loop.cpp main.cpp module_index.cpp modules.cpp process.cpp process_table.cpp provisioning.cpp refusal.cpp relay.cpp
+  accounts.cpp agent.cpp boot.cpp channel.cpp copying.cpp drives.cpp entries.cpp files.cpp host_port.cpp identity.cpp
+  interface.cpp launch.cpp loop.cpp main.cpp module_index.cpp modules.cpp partitions.cpp process.cpp process_table.cpp
+  provisioning.cpp refusal.cpp relay.cpp
   usage.cpp watcher.cpp ../../common/fd.cpp ../protocol/frame.cpp ../protocol/messages.cpp ../protocol/multiplexer.cpp
   ../protocol/session.cpp)
 tercet_sandbox_foreign(tercet_sandbox_agent)

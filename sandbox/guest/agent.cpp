@@ -7,6 +7,7 @@
 #include "guest/copying.h"
 #include "guest/drives.h"
 #include "guest/files.h"
+#include "guest/host_port.h"
 #include "guest/identity.h"
 #include "guest/loop.h"
 #include "guest/process_table.h"
@@ -31,7 +32,7 @@ class Agent : public wire::GuestSession::Listener {
     watchers_.advance();
     for (auto call = calls_.begin(); call != calls_.end();)
       call = advance(call->second) ? std::next(call) : calls_.erase(call);
-    while (const std::size_t count = port_.write(session_.outgoing()).value_or(0)) session_.sent(count);
+    while (const std::size_t count = port_.write(session_.outgoing())) session_.sent(count);
   }
 
   void on_identity(const wire::Identity& identity) override { identity_.apply(identity); }
@@ -47,10 +48,11 @@ class Agent : public wire::GuestSession::Listener {
   };
   using Work = std::unique_ptr<Task>;
 
-  // The port gives a page at a time. While no host is connected it reads as empty, which means nothing here.
+  // A serial port gives a page at a time.
   void receive() {
+    port_.accept_connections();
     for (int pages = 0; pages < 32; ++pages) {
-      const std::string_view bytes = port_.read().value_or("");
+      const std::string_view bytes = port_.read();
       if (bytes.empty()) return;
       session_.receive(bytes, *this);
     }
@@ -114,7 +116,7 @@ class Agent : public wire::GuestSession::Listener {
 
   Loop loop_;
   IdentityKeeper identity_;
-  Watched port_;
+  HostPort port_;
   wire::GuestSession session_;
   ProcessTable processes_;
   WatcherTable watchers_;

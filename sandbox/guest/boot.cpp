@@ -12,8 +12,10 @@
 
 #include "guest/drives.h"
 #include "guest/entries.h"
+#include "guest/host_port.h"
 #include "guest/launch.h"
 #include "guest/modules.h"
+#include "guest/partitions.h"
 #include "guest/refusal.h"
 
 namespace tercet::sandbox::agent {
@@ -41,9 +43,15 @@ void await_device(const char* what, Test present) {
   }
 }
 
+// Before the image is the root, where a full disk might leave no place to mount the modules.
+void load_vsock_driver() {
+  mount_modules();
+  load_module_on_demand("vmw_vsock_virtio_transport");  // it may be built in
+  checked(umount(modules_folder().c_str()), "unmount the modules");
+}
+
 // Returns the writable disk, which no path leads to afterwards.
 Fd switch_to_image() {
-  await_device("/dev/vda3", [] { return access("/dev/vda3", F_OK) == 0; });
   mount_at("/image", "erofs", "/dev/vda2", MS_RDONLY);
   // The disk's unwritten blocks read as zeros already, and writing them would fill snapshots.
   mount_at("/disk", "ext4", "/dev/vda3", MS_NOATIME, "noinit_itable");
@@ -154,7 +162,7 @@ void tune_kernel() {
   if (access(ipv6_switch, F_OK) == 0) write_text(ipv6_switch, "1");
 }
 
-Fd open_host_port() {
+Fd open_serial_port() {
   Fd port;
   await_device("virtio-serial port", [&] {
     for (const FolderItem& item : read_folder("/sys/class/virtio-ports"))
@@ -189,6 +197,9 @@ Fd boot() {
   umask(022);
   mount_at("/dev", "devtmpfs", "devtmpfs");
   load_boot_modules();
+  await_device("/dev/vda3", [] { return access("/dev/vda3", F_OK) == 0; });
+  correct_partitions("/dev/vda");
+  if (host_uses_vsock()) load_vsock_driver();
   const Fd disk = switch_to_image();
   mount_system_folders();
   mount_run();
@@ -200,7 +211,7 @@ Fd boot() {
   try_or_report(keep_path_in_login_shells);
   try_or_report(mount_listed_drives);
   try_or_report(tune_kernel);
-  return open_host_port();
+  return host_uses_vsock() ? listen_for_host() : open_serial_port();
 }
 
 }  // namespace tercet::sandbox::agent

@@ -5,7 +5,7 @@
 namespace tercet::sandbox::agent {
 
 // Goes from the initramfs to a running system, whose root is the image under a writable layer. The disk may have been
-// used before, and may be full. Returns the port to the host.
+// used before, and may be full. Returns the serial port to the host, or the vsock socket that listens for it.
 Fd boot();
 
 // /run is in memory. This puts its folders on the disk too, so that the next boot has them.
