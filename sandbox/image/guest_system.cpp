@@ -139,4 +139,18 @@ GuestSystem prepare_guest_system(const fs::path& cache, std::string_view agent, 
   throw as_error(error);
 }
 
+GuestSystem with_elf_kernel(GuestSystem system) try {
+  const fs::path folder = system.kernel.parent_path();
+  const fs::path packed = std::exchange(system.kernel, folder / "vmlinux");
+  if (fs::exists(system.kernel)) return system;
+  const Workspace work(folder.parent_path().parent_path(), "the guests' kernel", {});
+  if (!fs::exists(system.kernel)) {
+    extract_elf_kernel(packed, work.folder() / "vmlinux");
+    publish(work.folder() / "vmlinux", system.kernel);
+  }
+  return system;
+} catch (const fs::filesystem_error& error) {
+  throw as_error(error);
+}
+
 }  // namespace tercet::sandbox

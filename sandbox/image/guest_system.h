@@ -17,4 +17,7 @@ struct GuestSystem {
 // Builds it in the cache on first use, and again when the agent's bytes change.
 GuestSystem prepare_guest_system(const std::filesystem::path& cache, std::string_view agent, const Progress& progress);
 
+// The same with its kernel uncompressed, as Firecracker boots it. That file too is made in the cache on first use.
+GuestSystem with_elf_kernel(GuestSystem system);
+
 }  // namespace tercet::sandbox

@@ -1,13 +1,17 @@
 #include "image/kernel.h"
 
+#include <archive.h>
 #include <fcntl.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
+#include <cstring>
 #include <optional>
 
 #include "common/error.h"
 #include "image/apt.h"
+#include "image/archive.h"
 #include "image/text.h"
 #include "image/workspace.h"
 
@@ -32,6 +36,17 @@ std::string kernel_release(const fs::path& image) {
     if (end != std::string::npos && end > start) return head.substr(start, end - start);
   }
   throw Error(Fault::invalid, image.string() + " is not an x86 Linux kernel in the vmlinuz (bzImage) format");
+}
+
+// The boot protocol again: where the payload lies after the set-up code. Its last 4 bytes are its size when unpacked.
+std::string_view kernel_payload(std::string_view image) {
+  constexpr std::size_t kSetupSectors = 0x1f1;
+  constexpr std::size_t kPayloadFields = 0x248;
+  std::array<std::uint32_t, 2> offset_and_length{};
+  if (image.size() < kPayloadFields + sizeof(offset_and_length)) return {};
+  std::memcpy(offset_and_length.data(), &image[kPayloadFields], sizeof(offset_and_length));
+  const std::size_t start = (static_cast<unsigned char>(image[kSetupSectors]) + 1UL) * 512 + offset_and_length[0];
+  return image.substr(std::min(start, image.size()), offset_and_length[1]);
 }
 
 std::optional<fs::path> find_file_starting(const fs::path& folder, std::string_view prefix) {
@@ -82,6 +97,29 @@ Kernel inspect_kernel(const fs::path& image) {
     if (fs::exists(modules / "modules.builtin")) return {image, release, modules};
   throw Error(Fault::invalid,
               "the modules of " + image.string() + " are not in " + usual.string() + " (it must hold modules.builtin)");
+}
+
+void extract_elf_kernel(const fs::path& image, const fs::path& into) {
+  constexpr std::uint32_t kMostElfBytes = 1U << 30;
+  const std::string bytes = read_file(image);
+  std::string_view payload = kernel_payload(bytes);
+  std::uint32_t size = 0;
+  if (payload.size() > sizeof(size)) std::memcpy(&size, payload.end() - sizeof(size), sizeof(size));
+  if (size > 0 && !payload.starts_with("\x1f\x8b")) payload.remove_suffix(sizeof(size));  // gzip ends so by itself
+
+  const ArchiveHandle reader(archive_read_new(), archive_read_free);
+  for (const auto enable :
+       {archive_read_support_filter_gzip, archive_read_support_filter_zstd, archive_read_support_filter_xz,
+        archive_read_support_filter_lz4, archive_read_support_filter_bzip2, archive_read_support_format_raw})
+    enable(reader.get());
+  archive_entry* whole = nullptr;
+  const bool opened = size <= kMostElfBytes &&
+                      archive_read_open_memory(reader.get(), payload.data(), payload.size()) == ARCHIVE_OK &&
+                      archive_read_next_header(reader.get(), &whole) == ARCHIVE_OK;
+  std::string elf(opened ? size : 0, '\0');
+  if (!opened || archive_read_data(reader.get(), elf.data(), size) != size || !elf.starts_with("\177ELF"))
+    throw Error(Fault::invalid, image.string() + " holds no kernel packed with gzip, zstd, xz, lz4 or bzip2");
+  write_all(open_file(into, O_WRONLY | O_CREAT | O_TRUNC, 0644).get(), elf);
 }
 
 Kernel download_kernel(const fs::path& folder, const Progress& progress) {

@@ -16,6 +16,9 @@ struct Kernel {
 // Reads the release from a vmlinuz, and looks for its modules around it.
 Kernel inspect_kernel(const std::filesystem::path& image);
 
+// Writes out the ELF program that a vmlinuz holds compressed.
+void extract_elf_kernel(const std::filesystem::path& image, const std::filesystem::path& into);
+
 // Unpacks the distribution's kernel for virtual machines in an empty folder, without installing it.
 Kernel download_kernel(const std::filesystem::path& folder, const Progress& progress);
 
