@@ -15,6 +15,11 @@
 
 namespace tercet::sandbox {
 
+// Whatever a guest writes or moves needlessly, a snapshot has to store; whatever wakes it costs the host.
+inline constexpr const char* kFrugalKernelOptions =
+    "page_alloc.shuffle=0 init_on_alloc=0 init_on_free=0 transparent_hugepage=madvise "
+    "sysctl.vm.compaction_proactiveness=0 nowatchdog";
+
 struct Capture {
   Snapshot snapshot;  // its new layers are still drafts
   std::chrono::microseconds stall{};
@@ -30,7 +35,8 @@ class Machine {
   virtual const std::string& id() const = 0;
   virtual pid_t pid() const = 0;  // of the VMM, which leads a session
   virtual NetworkSlot& network() = 0;
-  // A socket to the guest's agent. What is sent before restore() is waiting when the guest starts.
+  // The way to the guest's agent, for GuestLink::attach(). It may be taken before restore(), and lasts through
+  // captures.
   virtual Fd connect_agent() = 0;
 
   // Starts a prepared machine where the snapshot stopped.

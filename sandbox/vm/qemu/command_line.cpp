@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "net/network.h"
+#include "vm/hypervisor.h"
 #include "vm/qemu/preload.h"
 
 namespace tercet::sandbox {
@@ -40,11 +41,7 @@ std::uint64_t time_stamp_khz() {
 
 std::string kernel_line(bool emulated, Start start) {
   std::string line = "console=ttyS0 panic=-1 reboot=t pci=off no_timer_check";
-  // Whatever a guest writes or moves needlessly, a snapshot has to store; whatever wakes it costs the host.
-  line +=
-      " page_alloc.shuffle=0 init_on_alloc=0 init_on_free=0 transparent_hugepage=madvise "
-      "sysctl.vm.compaction_proactiveness=0 "
-      "nowatchdog";
+  line += std::string(" ") + kFrugalKernelOptions;
   if (start != Start::trial_boot) line += " quiet";
   if (emulated) {
     static const std::uint64_t kilohertz = time_stamp_khz();

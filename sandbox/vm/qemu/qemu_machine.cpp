@@ -18,8 +18,6 @@
 namespace tercet::sandbox {
 namespace {
 
-// Under root, each VMM has an account of its own, in a range that systemd and container tools leave unused.
-constexpr uid_t kFirstVmmAccount = 0x7e000000;
 constexpr std::size_t kMostDeviceBytes = 16 * kMiB;
 constexpr std::size_t kKeptConsoleBytes = 32768;
 constexpr std::uint64_t kProbedGuestAddress = 0x100000;  // below this lie the BIOS's windows

@@ -8,9 +8,9 @@
 #include "common/spawn.h"
 #include "snapshot/warm_drafts.h"
 #include "vm/hypervisor.h"
+#include "vm/machine_folder.h"
 #include "vm/qemu/command_line.h"
 #include "vm/qemu/guest_memory.h"
-#include "vm/qemu/machine_folder.h"
 #include "vm/qemu/nbd_server.h"
 #include "vm/qemu/qmp.h"
 

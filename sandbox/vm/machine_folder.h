@@ -8,6 +8,11 @@
 
 namespace tercet::sandbox {
 
+// Under root, each VMM has an account of its own, in a range that systemd and container tools leave unused.
+inline constexpr uid_t kFirstVmmAccount = 0x7e000000;
+// A jailed VMM cannot work in its folder, and prints to this pipe in it.
+inline constexpr const char* kOutputPipe = "output";
+
 // A VMM's working folder, removed with the object. It says who runs there, for the next server.
 class MachineFolder {
  public:
@@ -31,6 +36,7 @@ struct Occupant {
   MachineKind kind;
 };
 
+bool belongs_to(const Process& process, const std::filesystem::path& folder);
 // The VMM that still runs in this very folder. A copy of a folder has none.
 std::optional<Occupant> occupant_of(const std::filesystem::path& folder);
 

@@ -1,6 +1,7 @@
-#include "vm/qemu/machine_folder.h"
+#include "vm/machine_folder.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 
 #include <array>
 #include <sstream>
@@ -28,6 +29,16 @@ void MachineFolder::record(const Process& process, int network_slot, const Machi
             text + std::to_string(network_slot) + "\n" + process.identity());
 }
 
+bool belongs_to(const Process& process, const std::filesystem::path& folder) {
+  const auto same = [&](const char* link, const std::filesystem::path& file) {
+    struct stat theirs{};
+    struct stat ours{};
+    return stat(("/proc/" + std::to_string(process.pid()) + link).c_str(), &theirs) == 0 &&
+           stat(file.c_str(), &ours) == 0 && theirs.st_dev == ours.st_dev && theirs.st_ino == ours.st_ino;
+  };
+  return same("/cwd", folder) || same("/fd/1", folder / kOutputPipe);
+}
+
 std::optional<Occupant> occupant_of(const std::filesystem::path& folder) {
   if (!std::filesystem::exists(folder / kOccupantFile)) return std::nullopt;
   Occupant occupant;
@@ -38,8 +49,7 @@ std::optional<Occupant> occupant_of(const std::filesystem::path& folder) {
 
   std::optional<Process> process = Process::adopt(identity);
   if (!process) return std::nullopt;
-  std::error_code failure;
-  if (std::filesystem::equivalent("/proc/" + std::to_string(process->pid()) + "/cwd", folder, failure)) {
+  if (belongs_to(*process, folder)) {
     occupant.process = std::move(*process);
     return occupant;
   }
