@@ -44,6 +44,8 @@ void add_shape_options(CLI::App& command, Sizes& sizes) {
 
 void add_machine_options(CLI::App& command, ManagerOptions& options) {
   add_shape_options(command, options.shape);
+  command.add_option("--hypervisor", options.hypervisor, "auto takes Firecracker, which is unverified, where it works")
+      ->check(CLI::IsMember({"auto", "qemu", "firecracker"}));
   command.add_option("--accelerator", options.accelerator, "auto takes KVM if a trial boot works")
       ->check(CLI::IsMember({"auto", "kvm", "tcg"}));
   command.add_option("--network", options.network.mode, "auto takes namespaces where it has the rights")

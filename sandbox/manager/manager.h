@@ -26,6 +26,7 @@ class Drives;
 struct ManagerOptions {
   std::filesystem::path state;
   std::filesystem::path cache;              // downloads, the guest's kernel and the base image; servers may share it
+  std::string hypervisor = "qemu";          // "qemu", "firecracker" or "auto"
   std::string accelerator = "auto";         // "auto", "kvm" or "tcg"
   Shape shape;                              // of templates that are built on first use
   int spare_machines = 16;                  // VMM processes that are started ahead

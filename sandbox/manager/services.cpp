@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "manager/local_catalog.h"
+#include "vm/choice.h"
 #include "vm/qemu/qemu.h"
 
 namespace tercet::sandbox {
@@ -35,6 +36,7 @@ ManagerOptions following_running_machines(ManagerOptions options) {
                                       ". Start once with that, and stop the server, before changing it");
     asked = theirs;
   };
+  follow("--hypervisor", options.hypervisor, hypervisor_name(*running));
   follow("--accelerator", options.accelerator, running->accelerator);
   follow("--network", options.network.mode, running->network);
   return options;
@@ -83,11 +85,13 @@ Services::Services(ManagerOptions given)
       store(options.state, own_catalog ? nullptr : options.fleet->bucket(), options.cache_mib * kMiB),
       booter(options.cache, store, options.progress),
       network(Network::open(options.network, options.state / "network")),
-      hypervisor(open_qemu({.machines = options.state / "machines",
-                            .cache = options.cache,
-                            .accelerator = options.accelerator,
-                            .guest_system = [this] { return booter.system(); }},
-                           *network, store)) {
+      hypervisor(open_hypervisor({.hypervisor = options.hypervisor,
+                                  .machines = options.state / "machines",
+                                  .cache = options.cache,
+                                  .accelerator = options.accelerator,
+                                  .guest_system = [this] { return booter.system(); },
+                                  .progress = options.progress},
+                                 *network, store)) {
   if (options.fleet != nullptr) options.fleet->upload_from(store);
 }
 
