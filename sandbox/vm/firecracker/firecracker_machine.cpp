@@ -118,7 +118,7 @@ bool FirecrackerMachine::take_over(int network_slot, const Snapshot& head) try {
   return true;
 } catch (const Error& error) {
   if (process_.wait(Clock::now() + std::chrono::seconds(1))) return false;
-  if (!jail_ || error.fault() == Fault::corrupt) {
+  if (error.fault() == (jail_ ? Fault::corrupt : Fault::not_found)) {
     spdlog::warn("machine {} is lost: {}", id_, error.what());
     return false;
   }

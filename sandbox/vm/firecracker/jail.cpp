@@ -11,6 +11,7 @@
 
 #include "os/descriptor_passing.h"
 #include "os/environment.h"
+#include "os/tether.h"
 #include "os/unix_socket.h"
 #include "vm/firecracker/mounts.h"
 
@@ -53,18 +54,19 @@ Jail::Jail(const JailPrograms& programs, const MachineFolder& folder, int networ
 
   const Fd nothing = open_file("/dev/null", O_RDONLY);
   const Fd output = open_file(folder / kOutputPipe, O_RDWR | O_NONBLOCK);
+  const Fd tether = open_tether(folder.path().parent_path().parent_path());
   const std::string user = std::to_string(account);
-  keeper_ = spawn(
-      {.program = "/proc/self/fd/" + std::to_string(kKeeperProgram),
-       .arguments = {"tercet-keeper", place, programs.jailer, "--id", id, "--exec-file", programs.firecracker, "--uid",
-                     user, "--gid", user, "--chroot-base-dir", folder.path(), "--", "--api-sock", "/api", "--level",
-                     "Error"},
-       .environment = {"PATH=" + environment_value("PATH")},
-       .descriptors = {nothing.get(), output.get(), output.get(), programs.keeper.get(), theirs.get(), root_.get()},
-       .folder = folder.path(),
-       .network_namespace = network_namespace,
-       .limits = {{RLIMIT_CORE, 0}, {RLIMIT_NPROC, 128}},
-       .detached = true});
+  keeper_ = spawn({.program = "/proc/self/fd/" + std::to_string(kKeeperProgram),
+                   .arguments = {"tercet-keeper", place, programs.jailer, "--id", id, "--exec-file",
+                                 programs.firecracker, "--uid", user, "--gid", user, "--chroot-base-dir", folder.path(),
+                                 "--", "--api-sock", "/api", "--level", "Error"},
+                   .environment = {"PATH=" + environment_value("PATH")},
+                   .descriptors = {nothing.get(), output.get(), output.get(), programs.keeper.get(), theirs.get(),
+                                   root_.get(), tether ? tether.get() : nothing.get()},
+                   .folder = folder.path(),
+                   .network_namespace = network_namespace,
+                   .limits = {{RLIMIT_CORE, 0}, {RLIMIT_NPROC, 128}},
+                   .detached = true});
   theirs.reset();
 
   std::array<char, sizeof(pid_t)> reply{};
@@ -73,6 +75,7 @@ Jail::Jail(const JailPrograms& programs, const MachineFolder& folder, int networ
   const auto pid = std::bit_cast<pid_t>(reply);
   started_ = Process(pid, Fd(static_cast<int>(checked(syscall(SYS_pidfd_open, pid, 0), "watch the jailer"))));
   vmm_ = copy_of(started_.handle());
+  tie_tether(tether, pid);
   write_all(open_file(folder / kKeeperFile, O_WRONLY | O_CREAT).get(), keeper_.identity());
 }
 
@@ -93,7 +96,11 @@ void Jail::keep(int descriptor, int number) const {
     throw Error(Fault::unavailable, "Firecracker or its keeper has ended");
 }
 
-Fd Jail::kept(int number) const { return Fd(static_cast<int>(syscall(SYS_pidfd_getfd, keeper_.handle(), number, 0))); }
+Fd Jail::kept(int number) const {
+  Fd copy(static_cast<int>(syscall(SYS_pidfd_getfd, keeper_.handle(), number, 0)));
+  if (!copy && errno != EBADF) throw_errno("take a descriptor from Firecracker's keeper");
+  return copy;
+}
 
 void Jail::put(const char* name, std::string_view contents) const {
   const Fd file(checked(openat(root_.get(), name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0), "put a file in a jail"));
