@@ -1,5 +1,10 @@
 #include "cluster/fleet.h"
 
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <csignal>
+
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
@@ -66,7 +71,10 @@ class Fleet::Parts {
     std::set<std::string> machines;
     for (const SandboxRecord& record : catalog.sandboxes()) machines.insert(record.machine);
     for_each_vmm(state, [&](const std::string& machine, Process& vmm) {
-      if (!machines.contains(machine)) vmm.kill();
+      if (machines.contains(machine)) return;
+      // A Firecracker's end can wait for a file that nobody serves yet, but its guest runs no more.
+      syscall(SYS_pidfd_send_signal, vmm.handle(), SIGKILL, nullptr, 0);
+      vmm.wait(Clock::now() + std::chrono::milliseconds(100));
     });
     membership.confirm(term);
   }

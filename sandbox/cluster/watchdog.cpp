@@ -14,7 +14,7 @@
 
 #include "os/tether.h"
 #include "os/unix_socket.h"
-#include "vm/qemu/machine_folder.h"
+#include "vm/machine_folder.h"
 
 namespace tercet::sandbox {
 namespace {
