@@ -36,6 +36,7 @@ def run() -> int:
     for device in [torch.device("cpu"), *map(torch.device, range(torch.cuda.device_count()))]:
         healthy &= _try_experts(device)
     _line("Sandboxes", _sandbox_path())
+    _line("Firecracker", _firecracker_path())
     _line("Agents", _agent_path())
     return 0 if healthy else 1
 
@@ -108,6 +109,17 @@ def _sandbox_path() -> str:
     )
     network = "namespaces if they can be made" if os.geteuid() == 0 else "user-mode networking, without root"
     return f"{program}: {accelerator}; {network}. `tercet sandbox serve` prints what it took"
+
+
+def _firecracker_path() -> str:
+    search = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin", "/sbin"])
+    programs = {name: shutil.which(name, path=search) for name in ("firecracker", "jailer")}
+    obstacles = [f"{name} is not in PATH" for name, found in programs.items() if not found]
+    obstacles += [f"{path} cannot be opened" for path in ("/dev/kvm", "/dev/fuse") if not os.access(path, os.W_OK)]
+    obstacles += ["the jailer needs root"] if os.geteuid() != 0 else []
+    if obstacles:
+        return f"unverified, and not usable here: {'; '.join(obstacles)}"
+    return f"unverified, so opt-in: `--hypervisor auto` takes {programs['firecracker']} if a trial boot works"
 
 
 def _drop_in_path(gpu_obstacle: str | None) -> str:

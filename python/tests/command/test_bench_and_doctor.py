@@ -112,6 +112,17 @@ def test_doctor_tries_the_kernels_and_explains_the_drop_in(monkeypatch, capsys):
     assert re.search("FLA drop-in +off: TERCET_FLA=0", printed)
 
 
+@pytest.mark.parametrize(
+    ("installed", "verdict"), [(True, "so opt-in: .*/bin/firecracker"), (False, "and not usable here: firecracker is")]
+)
+def test_doctor_calls_firecracker_unverified(monkeypatch, capsys, installed, verdict):
+    monkeypatch.setattr(doctor.shutil, "which", lambda name, **_: f"/bin/{name}" if installed else None)
+    monkeypatch.setattr(doctor.os, "access", lambda *_, **__: True)
+    monkeypatch.setattr(doctor.os, "geteuid", lambda: 0)
+    doctor.run()
+    assert re.search(f"Firecracker +unverified, {verdict}", capsys.readouterr().out)
+
+
 def test_doctor_tries_a_layer_of_experts(monkeypatch, capsys):
     assert main(["doctor"]) == 0
     assert "ranks on this machine use shared memory" in capsys.readouterr().out
