@@ -7,4 +7,8 @@ tercet_sandbox_part(
   LIBRARIES tercet_sandbox_guest tercet_sandbox_image tercet_sandbox_net tercet_sandbox_protocol tercet_sandbox_vm
             ${SQLite3_LIBRARIES})
 target_include_directories(tercet_sandbox_manager SYSTEM PRIVATE ${SQLite3_INCLUDE_DIRS})
-tercet_sandbox_test(manager SOURCES manager_admission_test.cpp manager_build_cache_test.cpp manager_catalog_test.cpp manager_output_test.cpp snapshot_test.cpp vm_nbd_test.cpp LIBRARIES tercet_sandbox_manager)
+tercet_sandbox_test(
+  manager
+  SOURCES manager_admission_test.cpp manager_build_cache_test.cpp manager_catalog_test.cpp manager_output_test.cpp
+          snapshot_test.cpp vm_nbd_test.cpp vm_served_file_test.cpp
+  LIBRARIES tercet_sandbox_manager)

@@ -3,6 +3,7 @@
 
 #include "image/archive.h"
 #include "image/guest_system.h"
+#include "image/kernel.h"
 #include "tests/image_support.h"
 
 namespace tercet::sandbox::image_test {
@@ -60,6 +61,25 @@ class GuestKernel : public ImageTest {
   fs::path root_ = home_ / "root";
   fs::path modules_ = root_ / "lib/modules/9.9-test";
 };
+
+TEST_F(GuestKernel, GivesItsElfProgramWhateverItIsPackedWith) {
+  const fs::path image = root_ / "boot/vmlinuz-9.9-test";
+  const std::string elf = "\177ELF" + std::string(100'000, 'k');
+  const auto word = [](std::uint32_t number) { return std::string(reinterpret_cast<const char*>(&number), 4); };
+  const auto pack = [&, head = read_file(image)](const std::string& payload) {
+    write(image, std::string(head).replace(0x1f1, 1, "\1").replace(0x248, 8, word(3) + word(payload.size())) + "..." +
+                     payload + "more code");
+  };
+  for (const std::string compressor : {"gzip", "xz", "zstd"}) {
+    pack(compress(compressor, elf) + (compressor == "gzip" ? "" : word(elf.size())));
+    extract_elf_kernel(image, home_ / "vmlinux");
+    EXPECT_EQ(read_file(home_ / "vmlinux"), elf) << compressor;
+  }
+  for (const std::string& payload : {std::string(), "unknown" + word(7), compress("xz", elf) + word(elf.size() + 1)}) {
+    pack(payload);
+    EXPECT_THROW(extract_elf_kernel(image, home_ / "vmlinux"), Error);
+  }
+}
 
 TEST_F(GuestKernel, OfTheOperatorGetsItsModulesInLoadingOrder) {
   set_variable("TERCET_GUEST_KERNEL", root_ / "boot/vmlinuz-9.9-test");

@@ -4,6 +4,8 @@
 #include <array>
 #include <future>
 
+#include "os/descriptor_passing.h"
+#include "os/unix_socket.h"
 #include "protocol/guest_call.h"
 #include "protocol/session.h"
 
@@ -85,6 +87,37 @@ TEST_F(Link, StreamsGoOnOverANewSocket) {
   serve_until([&] { return inbox.size() >= 3; });
   EXPECT_EQ(inbox.view(), "123");
   EXPECT_NE(identities.front().entropy, identities.back().entropy);
+}
+
+TEST_F(Link, StreamsGoOnOverEachSuppliedSocketUntilTheSupplierHangsUp) {
+  std::pair<Fd, Fd> supplier = packet_sockets();
+  link.attach(std::move(supplier.second), {"name", "198.18.0.9"}, Streams::reset);
+  const auto supply = [&] {
+    std::array<int, 2> ends{};
+    checked(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()), "make sockets");
+    EXPECT_TRUE(send_parcel(supplier.first.get(), {.descriptor = Fd(ends[0]).get()}));
+    port.reset(ends[1]);
+    serve_until([&, known = identities.size()] { return identities.size() > known; });
+  };
+  supply();
+  const auto stream = open_stream();
+  const ByteQueue& inbox = guest.streams().stream(last_stream).inbox;
+  for (const bool silently : {true, false}) {
+    stream->write("2", in_a_while());  // lost with the socket
+    guest.streams().write(last_stream, "lost too");
+    guest.sent(guest.outgoing().size());
+    const Fd reset_without_a_word = silently ? std::move(port) : Fd();
+    port.reset();
+    supply();
+    EXPECT_EQ(read_from(*stream), "lost too");
+  }
+  serve_until([&] { return inbox.size() >= 3; });
+  EXPECT_EQ(inbox.view(), "122");
+
+  std::pair<Fd, Fd> unused = packet_sockets();
+  link.attach(std::move(unused.second), {"name", "198.18.0.9"}, Streams::keep);
+  unused.first.reset();
+  EXPECT_THROW(link.await_ready(kNoDeadline), Error);
 }
 
 TEST_F(Link, AResetAnAbortAndACloseEachWakeAReader) {

@@ -83,11 +83,12 @@ class Guest:
             given.append(os.open(path, os.O_RDONLY))
             return f"/proc/self/fd/{given[-1]}"
 
-        disk = reach(settings["/drives/disk"]["path_on_host"])
+        drive = settings.get("/drives/disk")
+        disk = f"driver=file,locking=off,filename={reach(drive['path_on_host'])}" if drive else "driver=null-co"
         options = f"""{QEMU} -m {self.size}B -smp {settings["/machine-config"]["vcpu_count"]}
             -object memory-backend-file,id=ram,share=on,size={self.size},mem-path=/proc/self/fd/{ram}
             -chardev socket,id=qmp,fd={far_qmp.fileno()} -chardev socket,id=agent,fd={far_agent.fileno()}
-            -blockdev driver=file,node-name=disk,locking=off,filename={disk} -netdev tap,id=net,fd={tap}""".split()
+            -blockdev node-name=disk,{disk} -netdev tap,id=net,fd={tap}""".split()
         if devices is None:
             source = settings["/boot-source"]
             require(Path(source["kernel_image_path"]).read_bytes()[:4] == b"\x7fELF", "Invalid Elf magic number")

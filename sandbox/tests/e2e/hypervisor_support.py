@@ -14,6 +14,10 @@ SMALL_GUESTS = ("--local-images", "--memory", 128, "--disk", 64)
 
 
 class LocalServer(Server):
+    @property
+    def pid(self):
+        return self.process.pid
+
     def shell(self, command):
         return subprocess.run(command, shell=True, capture_output=True, text=True, check=True).stdout.strip()
 

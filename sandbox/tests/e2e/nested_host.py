@@ -117,21 +117,21 @@ class NestedServer(Server):
         command = ["serve", "--json", "--listen", f"127.0.0.1:{self.port}", "--state", str(self.state), *self.flags]
         environment = f"TERCET_CACHE={HOME}/cache PATH={shlex.quote(self.path)}:$PATH"
         line = f"{environment} exec tercet-sandbox {shlex.join(command)} 2>>{self.log_path}"
-        self.handle = background(self.host.sandbox, line, user="root")
+        handle = background(self.host.sandbox, line, user="root")
         text = ""
-        for printed, _, _ in self.handle:
+        for printed, _, _ in handle:
             if (text := text + (printed or "")).rstrip().endswith("}"):
                 break
         assert text, self.log()
-        self.handle.disconnect()
+        self.pid = handle.pid
+        handle.disconnect()
         self.variables = json.loads(text)
         self.url, self.key = self.variables["E2B_API_URL"], self.variables["E2B_API_KEY"]
         self.options = {"api_url": self.url, "sandbox_url": self.url, "api_key": self.key}
         return self
 
     def stop(self, how=signal.SIGTERM):
-        pid = self.handle.pid
-        self.shell(f"kill -{int(how)} {pid}; while test -e /proc/{pid}; do sleep 0.2; done")
+        self.shell(f"kill -{int(how)} {self.pid}; while test -e /proc/{self.pid}; do sleep 0.2; done")
 
     def close(self):
         self.forwarder.shutdown()

@@ -1,9 +1,12 @@
 """The contract of a hypervisor: one table of cases, which runs on each of them."""
 
 import contextlib
+import hashlib
 import os
 import shutil
 import socket
+import subprocess
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,15 +14,27 @@ import pytest
 from e2b import SandboxException
 from harness import PATIENCE_S, background, eventually, output
 from hypervisor_support import SMALL_GUESTS, LocalServer, busybox_image, crashes, mark, marks, stand_in_server, vmms
+from image_building import host_program
 from nested_host import NestedHost, NestedServer
 
-PLACES = [
-    "qemu",
-    "firecracker",
-    "firecracker-stand-in",
-    pytest.param("qemu-on-nested-kvm", marks=pytest.mark.long),
-    pytest.param("firecracker-on-nested-kvm", marks=pytest.mark.long),
-]
+# The order lets the cases that take only some of these share their servers with the rest.
+REAL_FIRECRACKERS = ["firecracker", pytest.param("firecracker-on-nested-kvm", marks=pytest.mark.long)]
+FIRECRACKERS = [*REAL_FIRECRACKERS, pytest.param("firecracker-stand-in", marks=pytest.mark.long)]
+PLACES = [*FIRECRACKERS, "qemu", pytest.param("qemu-on-nested-kvm", marks=pytest.mark.long)]
+
+# Calls the agent's vsock port through the loopback. The agent must hang up.
+CALLER = r"""
+#include <stdio.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+int main(void) {
+  struct { unsigned short family, unused; unsigned port, cid, rest; } agent = {AF_VSOCK, 0, 52, 1, 0};
+  int end = socket(AF_VSOCK, SOCK_STREAM, 0), connected = connect(end, (void*)&agent, sizeof agent);
+  char byte;
+  printf("connected %d, read %ld", connected, read(end, &byte, 1));
+}
+"""
 
 
 def free_port():
@@ -194,3 +209,79 @@ def test_a_stopped_server_leaves_nothing_running_and_the_next_goes_on(place, gue
     assert place.shell(f"grep -ls '{place.state}/[m]achines' /proc/*/cmdline; true") == ""
     place.start()
     assert marks(guest.connect()) == ["kept"] * 2
+
+
+@pytest.mark.parametrize("place", FIRECRACKERS, indirect=True)
+def test_a_server_killed_during_a_snapshot_leaves_firecracker_whole(place, guest):
+    mark(guest, "kept")
+    digest = output(guest, "head -c 8000000 /dev/urandom | tee /dev/shm/ballast | md5sum")
+    (folder,) = place.shell(f"cd {place.state}/machines; dirname */*.data | sort -u").split()
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(place.request, "POST", f"/sandboxes/{guest.sandbox_id}/snapshots", {})
+        watch = f"while test -e {place.state}/machines/{folder}/settled; do :; done; kill -STOP {place.pid}"
+        place.shell(f"timeout 60 sh -c '{watch}'; true")  # on a busy machine, the snapshot can be over first
+        place.kill()
+        reply.exception()
+    place.start()
+    (fork,) = guest.fork()
+    assert marks(fork) == marks(guest) == ["kept"] * 2
+    assert output(fork, "md5sum </dev/shm/ballast") == digest
+    assert crashes(place, guest) == 0
+
+
+@pytest.mark.parametrize("place", FIRECRACKERS, indirect=True)
+def test_firecrackers_of_one_snapshot_map_one_file(place, guest):
+    guest.fork(count=2)
+    maps = " ".join(f"/proc/{pid}/maps" for pid in vmms(place))
+    devices = place.shell(f"grep -H ' /memory$' {maps} | sed -E 's/:[^ ]* [^ ]* [^ ]* / /' | cut -d' ' -f1,2 | sort -u")
+    assert sorted(Counter(devices.split()[1::2]).values()) == [1, 2]
+
+
+@pytest.mark.parametrize("place", REAL_FIRECRACKERS, indirect=True)
+def test_firecracker_is_confined(place, guest):
+    output(guest, "true")
+    (pid,) = [pid for pid in vmms(place) if "disk" in place.shell(f"ls /proc/{pid}/root")]
+    fields = place.shell(f"cat /proc/{pid}/task/*/status | grep -E '^(Uid|CapEff|NoNewPrivs):' | sort -u").split()
+    assert fields[:4] == ["CapEff:", "0" * 16, "NoNewPrivs:", "1"]
+    assert "0" not in fields[5:]
+    assert "Seccomp:\t2" in place.shell(f"cat /proc/{pid}/status")
+    assert "etc" not in place.shell(f"ls /proc/{pid}/root").split()
+    assert output(guest, "cat /proc/cpuinfo").split().count("svm") == 0
+
+
+@pytest.mark.parametrize("place", REAL_FIRECRACKERS, indirect=True)
+def test_a_guests_own_process_cannot_pose_as_the_host(guest, tmp_path):
+    compiler = host_program("musl-gcc", "musl-tools")
+    subprocess.run([compiler, "-static", "-xc", "-", "-o", tmp_path / "call"], input=CALLER, text=True, check=True)
+    guest.files.write("/call", (tmp_path / "call").read_bytes())
+    assert output(guest, "/proc/1/exe -q -- vsock_loopback; busybox chmod +x /call; /call") == "connected 0, read 0"
+
+
+@pytest.mark.parametrize("place", REAL_FIRECRACKERS, indirect=True)
+def test_firecrackers_that_outgrow_the_budget_take_turns(place, guest):
+    family = [guest, *guest.fork(count=2)]
+    flags = place.flags
+    place.kill()
+    place.flags = [*flags, "--memory-budget", "128", "--admission-wait", "300"]
+    place.start()
+    place.flags = flags
+    copies = "for i in $(seq 20); do cat /bin/busybox; done"
+    for command in [background(member, f"{copies} >/dev/shm/ballast") for member in family]:
+        command.wait()
+    eventually(lambda: "waits on the disk" in place.log())
+    digest = hashlib.md5(20 * host_program("busybox", "busybox-static").read_bytes()).hexdigest()
+    assert [output(member, "md5sum </dev/shm/ballast") for member in family] == [f"{digest}  -"] * 3
+    assert [crashes(place, member) for member in family] == [0] * 3
+    for member in family:
+        member.kill()
+    place.stop()
+    place.start()
+
+
+@pytest.mark.parametrize("place", FIRECRACKERS, indirect=True)
+def test_firecracker_ends_with_its_keeper(place, guest):
+    mark(guest, "saved")
+    guest.create_snapshot()
+    place.shell(f"kill -KILL $(cut -d' ' -f1 {place.state}/machines/*/keeper1)")
+    eventually(lambda: crashes(place, guest) == 1)
+    assert marks(guest) == ["saved"] * 2
