@@ -63,6 +63,8 @@ def place(request, tmp_path_factory):
             server, image = NestedServer(host, "state", port, *flags, "--accelerator", "kvm", path=path), host.image
         elif request.param.endswith("stand-in"):
             server = stand_in_server(scratch, "1.16.1", *flags)
+        elif programs and (os.geteuid() != 0 or not {"vmx", "svm"} & set(Path("/proc/cpuinfo").read_text().split())):
+            pytest.skip("Firecracker needs root, and a processor with VMX or SVM")
         else:
             server = LocalServer(scratch / "state", *flags)
         server.port = port

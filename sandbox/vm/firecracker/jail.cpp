@@ -33,7 +33,7 @@ Fd copy_of(int descriptor) { return Fd(checked(fcntl(descriptor, F_DUPFD_CLOEXEC
 
 mode_t file_type(const Fd& file) {
   struct stat status{};
-  return fstat(file.get(), &status) == 0 ? status.st_mode & S_IFMT : 0;
+  return file && fstat(file.get(), &status) == 0 ? status.st_mode & S_IFMT : 0;
 }
 
 }  // namespace

@@ -32,7 +32,7 @@ bool die_with(int lifeline) {
       mount(nullptr, "/", nullptr, MS_SLAVE | MS_REC, nullptr) == 0 &&
       syscall(SYS_move_mount, kKeptJail, "", AT_FDCWD, jail, kFromDescriptor) == 0 &&
       syscall(SYS_close_range, kKeeperProgram, ~0U, 0) == 0)
-    execv(arguments[0], arguments);
+    execv(arguments[0], arguments);  // NOLINT(clang-analyzer-optin.taint.GenericTaint): the server names it
   std::perror("cannot run the jailer");
   _exit(127);
 }
