@@ -23,7 +23,10 @@ std::string describe_memory(const Snapshot& snapshot) {
 
 ServedFile::Contents origin_contents(std::uint64_t size, ExtentMap memory) {
   return {.size = size,
-          .read = [memory = std::move(memory)](std::span<char> into, std::uint64_t start) { memory.read(into, start); },
+          .read =
+              [memory = std::move(memory)](std::span<char> into, std::uint64_t start, const std::stop_token& stop) {
+                read_extents(memory.slice({start, into.size()}), into, start, stop);
+              },
           .patient = true};
 }
 
@@ -40,11 +43,10 @@ std::shared_ptr<OriginFile> OriginFiles::shared(const std::string& key, const st
 
 std::shared_ptr<OriginFile> OriginFiles::open(const Snapshot& snapshot) {
   const std::uint64_t size = snapshot.shape.memory_mib * kMiB;
-  // Damage must fail the restore, since a page fault has no way to fail but a crash.
-  for (const Extent& extent : snapshot.memory.extents()) {
-    if (extent.end() > size) throw Error(Fault::corrupt, "a snapshot has more memory than its machine");
-    extent.layer->verify(extent.offset, extent.length);
-  }
+  const std::vector<Extent> extents = snapshot.memory.extents();
+  if (!extents.empty() && extents.back().end() > size)
+    throw Error(Fault::corrupt, "a snapshot has more memory than its machine");
+  verify_extents(extents);  // damage must fail the restore, since a page fault has no way to fail but a crash
   const std::string description = describe_memory(snapshot);
   return shared(sha256_hex(description), [&] {
     return new OriginFile{memory_file("origin", description), ServedFile(origin_contents(size, snapshot.memory))};

@@ -23,6 +23,7 @@ constexpr std::uint32_t kFuseMinorVersion = 31;
 constexpr std::uint32_t kMostTransferBytes = 128 << 10;
 constexpr std::uint32_t kReadAheadBytes = 64 << 10;
 constexpr std::size_t kJournalBytes = kMostTransferBytes + 4096;
+constexpr std::chrono::seconds kOverdueTransfer{20};
 constexpr std::uint32_t kNoFlushOnClose = 1 << 5;  // FOPEN_NOFLUSH: a VMM can end while no server runs
 constexpr int kPopulateForWriting = 23;            // MADV_POPULATE_WRITE
 
@@ -68,11 +69,11 @@ ServedFile::ServedFile(Contents contents, std::optional<Connection> adopted)
       stop_(checked(eventfd(0, EFD_CLOEXEC), "create an event")),
       request_(map_journal(connection_.journal), [](char* pages) { munmap(pages, kJournalBytes); }),
       reply_(sizeof(fuse_out_header) + kMostTransferBytes),
-      patient_(contents_.patient),
       thread_([this] { serve(); }) {}
 
 ServedFile::~ServedFile() {
   eventfd_write(stop_.get(), 1);
+  lose_patience();
   thread_.join();
 }
 
@@ -87,6 +88,7 @@ Fd ServedFile::mount() const {
 
 std::optional<Error> ServedFile::obstacle() const {
   const std::scoped_lock lock(mutex_);
+  if (!obstacle_ && Clock::now() > overdue_at_) return Error(Fault::unavailable, "the guest's disk does not answer");
   return obstacle_;
 }
 
@@ -146,7 +148,7 @@ std::size_t ServedFile::perform(std::uint32_t opcode, const char* arguments, cha
       const auto asked = fuse_part<fuse_read_in>(arguments);
       const std::uint64_t left = contents_.size - std::min<std::uint64_t>(asked.offset, contents_.size);
       const auto length = std::min<std::uint64_t>({asked.size, kMostTransferBytes, left});
-      persist([&] { contents_.read({result, length}, asked.offset); });
+      persist([&] { contents_.read({result, length}, asked.offset, impatience_.get_token()); });
       return length;
     }
     case FUSE_WRITE: {
@@ -164,10 +166,12 @@ std::size_t ServedFile::perform(std::uint32_t opcode, const char* arguments, cha
 }
 
 void ServedFile::persist(const std::function<void()>& transfer) {
-  const auto note = [&](std::optional<Error> obstacle) {
+  const auto note = [&](std::optional<Error> obstacle, Deadline overdue_at = kNoDeadline) {
     const std::scoped_lock lock(mutex_);
     obstacle_ = std::move(obstacle);
+    overdue_at_ = overdue_at;
   };
+  note(std::nullopt, Clock::now() + kOverdueTransfer);
   for (;;) {
     try {
       transfer();
@@ -175,8 +179,9 @@ void ServedFile::persist(const std::function<void()>& transfer) {
       return;
     } catch (const Error& error) {
       const bool may_pass = error.fault() == Fault::no_space || error.fault() == Fault::unavailable;
-      note(may_pass && patient_ ? std::optional(error) : std::nullopt);
-      if (!obstacle() || wait_for(stop_.get(), POLLIN, Clock::now() + std::chrono::milliseconds(200))) throw;
+      const bool waits = may_pass && contents_.patient && !impatience_.stop_requested();
+      note(waits ? std::optional(error) : std::nullopt);
+      if (!waits || wait_for(stop_.get(), POLLIN, Clock::now() + std::chrono::milliseconds(200))) throw;
     }
   }
 }

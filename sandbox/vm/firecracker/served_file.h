@@ -1,12 +1,12 @@
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <span>
+#include <stop_token>
 #include <string_view>
 #include <thread>
 #include <vector>
@@ -25,7 +25,7 @@ class ServedFile {
  public:
   struct Contents {
     std::uint64_t size = 0;
-    std::function<void(std::span<char> into, std::uint64_t start)> read{};
+    std::function<void(std::span<char> into, std::uint64_t start, const std::stop_token& stop)> read{};
     // Without it the file never changes, and the kernel caches it. It may be called twice for one write.
     std::function<void(std::string_view bytes, std::uint64_t start)> write{};
     bool patient = false;  // tries again after Fault::no_space and Fault::unavailable, instead of failing
@@ -45,8 +45,8 @@ class ServedFile {
   // A detached mount whose root is the file. All of them share one page cache.
   Fd mount() const;
 
-  std::optional<Error> obstacle() const;  // what a request is waiting for
-  void lose_patience() { patient_ = false; }
+  std::optional<Error> obstacle() const;                // what a request is waiting for
+  void lose_patience() { impatience_.request_stop(); }  // the request then fails
 
  private:
   using Unmap = void (*)(char*);
@@ -62,9 +62,10 @@ class ServedFile {
   Fd stop_;
   std::unique_ptr<char, Unmap> request_;
   std::vector<char> reply_;
-  std::atomic<bool> patient_;
+  std::stop_source impatience_;
   mutable std::mutex mutex_;
   std::optional<Error> obstacle_;
+  Deadline overdue_at_ = kNoDeadline;  // of the transfer that is under way
   std::thread thread_;
 };
 
