@@ -261,7 +261,7 @@ def test_a_guests_own_process_cannot_pose_as_the_host(guest, tmp_path):
 
 @pytest.mark.parametrize("place", REAL_FIRECRACKERS, indirect=True)
 def test_firecrackers_that_outgrow_the_budget_take_turns(place, guest):
-    family = [guest, *guest.fork(count=2)]
+    family = [guest, *guest.fork(count=3, timeout=3600)]  # of 40 MiB each
     flags = place.flags
     place.kill()
     place.flags = [*flags, "--memory-budget", "128", "--admission-wait", "300"]
@@ -272,8 +272,8 @@ def test_firecrackers_that_outgrow_the_budget_take_turns(place, guest):
         command.wait()
     eventually(lambda: "waits on the disk" in place.log())
     digest = hashlib.md5(20 * host_program("busybox", "busybox-static").read_bytes()).hexdigest()
-    assert [output(member, "md5sum </dev/shm/ballast") for member in family] == [f"{digest}  -"] * 3
-    assert [crashes(place, member) for member in family] == [0] * 3
+    assert [output(member, "md5sum </dev/shm/ballast") for member in family] == [f"{digest}  -"] * 4
+    assert [crashes(place, member) for member in family] == [0] * 4
     for member in family:
         member.kill()
     place.stop()
