@@ -12,7 +12,6 @@ namespace tercet::sandbox {
 namespace {
 
 constexpr Range kModulesPartition{kMiB, 1023 * kMiB};
-constexpr std::uint64_t kLargestGuestDisk = std::uint64_t{1} << 43;  // the size that every guest sees
 
 std::uint64_t whole_mebibytes(std::uint64_t bytes) { return (bytes + kMiB - 1) / kMiB * kMiB; }
 

@@ -6,6 +6,8 @@
 namespace tercet::sandbox {
 
 inline constexpr std::uint64_t kMiB = std::uint64_t{1} << 20;
+// Every guest sees a disk of this size, so that a restored one can be given drives. Past its true end, writes fail.
+inline constexpr std::uint64_t kLargestGuestDisk = std::uint64_t{1} << 43;
 
 struct Shape {
   int cpus = 1;

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 import os
 import shutil
 import socket
@@ -151,6 +152,14 @@ def test_a_pause_without_memory_keeps_the_disk(guest):
     mark(guest, "kept")
     guest.pause(keep_memory=False)
     assert output(guest.connect(), "cat /mark /dev/shm/mark; true") == "kept"
+
+
+def test_a_restored_guest_takes_a_drive(place, guest):
+    drives = json.dumps([{"driveID": "extra", "diskSizeMB": 16}])
+    sandbox = place.create(guest.create_snapshot().snapshot_id, metadata={"tercet.drives": drives})
+    output(sandbox, "echo kept >/mnt/extra/file; sync")
+    sandbox.pause()
+    assert output(sandbox.connect(), "echo 3 >/proc/sys/vm/drop_caches; cat /mnt/extra/file") == "kept"
 
 
 def test_a_killed_server_costs_no_guest_its_life(place, guest):

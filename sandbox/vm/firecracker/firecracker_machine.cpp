@@ -89,7 +89,8 @@ void FirecrackerMachine::boot(const GuestSystem& system, const Snapshot* disk) {
 void FirecrackerMachine::open_disk(const Snapshot& snapshot, std::optional<ServedFile::Connection> adopted) {
   const bool is_new = !adopted;
   disk_ = std::make_unique<Disk>(folder_.path(), snapshot.disk_bytes, snapshot.disk);
-  disk_file_ = std::make_unique<ServedFile>(ServedFile::Contents{.size = disk_->size(),
+  disk_file_ = std::make_unique<ServedFile>(ServedFile::Contents{.size = kLargestGuestDisk,
+                                                                 .writable_size = disk_->size(),
                                                                  .read = std::bind_front(&Disk::read, disk_.get()),
                                                                  .write = std::bind_front(&Disk::write, disk_.get()),
                                                                  .patient = true},

@@ -153,7 +153,7 @@ std::size_t ServedFile::perform(std::uint32_t opcode, const char* arguments, cha
     }
     case FUSE_WRITE: {
       const auto given = fuse_part<fuse_write_in>(arguments);
-      if (!writable || given.offset > contents_.size || given.size > contents_.size - given.offset)
+      if (!writable || given.offset > contents_.writable_size || given.size > contents_.writable_size - given.offset)
         throw FuseRefusal(EFBIG);
       persist([&] { contents_.write({arguments + sizeof(given), given.size}, given.offset); });
       return put_fuse_part(result, fuse_write_out{.size = given.size});

@@ -25,6 +25,7 @@ class ServedFile {
  public:
   struct Contents {
     std::uint64_t size = 0;
+    std::uint64_t writable_size = size;
     std::function<void(std::span<char> into, std::uint64_t start, const std::stop_token& stop)> read{};
     // Without it the file never changes, and the kernel caches it. It may be called twice for one write.
     std::function<void(std::string_view bytes, std::uint64_t start)> write{};

@@ -9,6 +9,7 @@
 
 #include "common/fd.h"
 #include "snapshot/disk.h"
+#include "vm/shape.h"
 
 namespace tercet::sandbox {
 
@@ -16,7 +17,7 @@ namespace tercet::sandbox {
 class NbdServer {
  public:
   // Every export has this size, so that QEMU can start before its disk is known. Past the disk's end, writes fail.
-  static constexpr std::uint64_t kExportBytes = std::uint64_t{1} << 43;
+  static constexpr std::uint64_t kExportBytes = kLargestGuestDisk;
 
   NbdServer(const std::filesystem::path& socket, std::shared_ptr<Disk> disk);
   ~NbdServer();
