@@ -89,8 +89,8 @@ TEST_F(ServedFiles, ChangesBuildOnTheLastAndAWholeSaveStoresOnlyWhatDiffers) {
     }
     const std::shared_ptr<Layer> draft = store.draft();
     saved = changes.collect(saved, draft, whole, [&] {
-      if (whole) return write_at(file.get(), all, 0);
-      for (const std::uint64_t start : changed) write_at(file.get(), all.substr(start, kPageBytes), start);
+      for (const std::uint64_t start : whole ? std::set<std::uint64_t>{0} : changed)
+        write_at(file.get(), all.substr(start, whole ? kBytes : kPageBytes), start);
     });
     ASSERT_EQ(bytes_of(saved), all);
     EXPECT_EQ(draft->size(), changed.size() * kPageBytes);
