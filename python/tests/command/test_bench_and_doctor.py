@@ -110,17 +110,17 @@ def test_doctor_tries_the_kernels_and_explains_the_drop_in(monkeypatch, capsys):
     printed = capsys.readouterr().out
     assert re.search(rf"KDA on the CPU +yes: .*{_native.cpu_target()}", printed)
     assert re.search("FLA drop-in +off: TERCET_FLA=0", printed)
+    assert re.search("Firecracker +unverified", printed)
 
 
 @pytest.mark.parametrize(
     ("installed", "verdict"), [(True, "so opt-in: .*/bin/firecracker"), (False, "and not usable here: firecracker is")]
 )
-def test_doctor_calls_firecracker_unverified(monkeypatch, capsys, installed, verdict):
+def test_doctor_calls_firecracker_unverified(monkeypatch, installed, verdict):
     monkeypatch.setattr(doctor.shutil, "which", lambda name, **_: f"/bin/{name}" if installed else None)
     monkeypatch.setattr(doctor.os, "access", lambda *_, **__: True)
     monkeypatch.setattr(doctor.os, "geteuid", lambda: 0)
-    doctor.run()
-    assert re.search(f"Firecracker +unverified, {verdict}", capsys.readouterr().out)
+    assert re.match(f"unverified, {verdict}", doctor._firecracker_path())
 
 
 def test_doctor_tries_a_layer_of_experts(monkeypatch, capsys):
