@@ -116,9 +116,11 @@ bool Process::wait(Deadline deadline) {
   return true;
 }
 
+void Process::signal(int number) const noexcept { syscall(SYS_pidfd_send_signal, handle_.get(), number, nullptr, 0); }
+
 void Process::kill() noexcept {
   if (!handle_) return;
-  syscall(SYS_pidfd_send_signal, handle_.get(), SIGKILL, nullptr, 0);
+  signal(SIGKILL);
   pollfd ended{handle_.get(), POLLIN, 0};
   while (poll(&ended, 1, -1) < 0 && errno == EINTR) continue;
   siginfo_t end{};

@@ -31,7 +31,8 @@ class Process {
   bool wait(Deadline deadline);                 // whether it has ended
   int status() const { return status_; }        // of a child that has ended; 128 + N after signal N
   void release() { handle_.reset(); }           // leaves it running
-  void kill() noexcept;                         // returns once it has ended
+  void signal(int number) const noexcept;
+  void kill() noexcept;  // returns once it has ended
 
  private:
   pid_t pid_ = -1;

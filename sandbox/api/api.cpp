@@ -109,10 +109,9 @@ int Api::answer_control(const ControlCall& call, const Route& route) {
 
 int Api::route_to_guest(HttpExchange& exchange, GuestAddress address, std::string& operation) {
   const char* kind = address.port == kEnvdPort ? "envd" : "proxy";
-  operation = kind;
+  operation = fleet_ != nullptr ? kForwarded : kind;
   if (address.sandbox_id.empty()) address.sandbox_id = find_signer(exchange.request());
   if (fleet_ == nullptr) return serve_guest(exchange, address);
-  operation = kForwarded;
   try {
     return Forwarding(*fleet_, exchange, options_.domain).to_owner(address.sandbox_id, true, [&] {
       operation = kind;
@@ -157,7 +156,11 @@ GuestLease Api::admit_to_guest(const HttpRequest& request, const GuestAddress& a
       throw HttpError(403, "the sandbox's traffic token is missing or wrong (E2b-Traffic-Access-Token)");
     }
     return manager_.guest(sandbox.id);
+  } catch (const Moved&) {
+    throw;
   } catch (const Error& error) {
+    // A 502 would tell the SDKs that the sandbox is gone.
+    if (error.fault() == Fault::unavailable && fleet_ != nullptr) throw HttpError(503, error.what());
     if (error.fault() != Fault::not_found && error.fault() != Fault::conflict) throw;
     const std::string cause = error.what();
     throw HttpError(502, cause.ends_with("was not found") ? cause : cause + ", so a running one was not found");

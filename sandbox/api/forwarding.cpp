@@ -125,10 +125,18 @@ int Forwarding::to_keeper_of(const std::string& idempotency_key, const Here& her
 Reply Forwarding::place(const std::string& origin, const std::function<Reply()>& here) {
   obstacle_ = "all are draining";
   if (is_chosen_) return here();
-  for (const Member& member : fleet_.candidates(origin)) {
-    fleet_.count_placed(member.id);
-    if (member.id == fleet_.id()) return here();
-    if (const auto stream = dial(member)) return call(member, *stream, exchange_.request().target);
+  const std::string key = exchange_.request().headers.get("Idempotency-Key").substr(0, 255);
+  for (const Member& member : fleet_.candidates(origin, key)) {
+    if (member.id == fleet_.id()) {
+      fleet_.note_placed(member.id, "");
+      return here();
+    }
+    const std::unique_ptr<GuestStream> stream = dial(member);
+    if (!stream) continue;
+    fleet_.note_placed(member.id, key);
+    Reply reply = call(member, *stream, exchange_.request().target);
+    if (reply.status >= 300) fleet_.note_refused(key);
+    return reply;
   }
   throw HttpError(503, "no member takes new sandboxes: " + obstacle_);
 }

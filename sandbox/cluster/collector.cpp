@@ -3,6 +3,7 @@
 #include <atomic>
 #include <nlohmann/json.hpp>
 
+#include "cluster/membership.h"
 #include "cluster/sandbox_entry.h"
 #include "cluster/source_table.h"
 #include "common/error.h"
@@ -63,7 +64,8 @@ bool Collector::pronounce(Sentence& sentence) {
 
 std::size_t Collector::execute(const std::vector<std::string>& objects, Sentence& sentence,
                                const std::function<bool()>& may_go_on) {
-  sentence = {.pass = sentence.pass + 1, .done = false, .revision = sentence.revision};
+  if (!sentence.done || !may_go_on()) return 0;
+  sentence = {.pass = sentence.pass + 1, .done = false, .author = member_, .revision = sentence.revision};
   for (const std::string& key : objects) sentence.marks.insert(Sentence::mark_of(object_name(key)));
   if (!pronounce(sentence)) return 0;
 
@@ -79,15 +81,18 @@ std::size_t Collector::execute(const std::vector<std::string>& objects, Sentence
   return removed;
 }
 
-std::size_t Collector::pass(const std::function<bool()>& may_go_on) {
+// A removal whose answer was lost gets a whole interval to arrive. Only its author knows when a sentence is served.
+std::optional<Sentence> Collector::conclude() {
   Sentence sentence = Sentence::decode(etcd_.read(kSentenceKey));
-  // Another collector, or a removal whose answer was lost, has had a whole interval to finish.
-  const bool is_quiet = std::exchange(seen_revision_, sentence.revision) == sentence.revision;
-  if (is_quiet && !sentence.done) {
-    sentence.done = true;
-    if (!pronounce(sentence)) return 0;
-  }
+  const bool is_at_work =
+      !sentence.done && sentence.author != member_ && etcd_.read(Membership::lease_key(sentence.author));
+  if (std::exchange(seen_revision_, is_at_work ? -1 : sentence.revision) != sentence.revision || is_at_work)
+    return std::nullopt;
+  return std::exchange(sentence.done, true) || pronounce(sentence) ? std::optional(sentence) : std::nullopt;
+}
 
+std::size_t Collector::pass(const std::function<bool()>& may_go_on) {
+  std::optional<Sentence> latest = conclude();
   std::set<std::string> unreferenced;
   for (const char* kind : {kLayerObjects, kManifestObjects})
     bucket_.list(kind, [&](const Bucket::Object& object) {
@@ -95,8 +100,9 @@ std::size_t Collector::pass(const std::function<bool()>& may_go_on) {
     });
   for (const std::string& key : referenced_objects()) unreferenced.erase(key);
   const std::set<std::string> earlier = std::exchange(suspects_, std::move(unreferenced));
-  if (!is_quiet) return 0;
+  if (!latest) return 0;
 
+  Sentence& sentence = *latest;
   std::size_t removed = 0;
   std::vector<std::string> batch;
   for (const std::string& key : earlier) {

@@ -17,10 +17,14 @@ namespace tercet::sandbox {
 // sentenced in etcd, which stops new references, looked for once more, and removed. No step trusts a clock.
 class Collector {
  public:
-  Collector(Etcd& etcd, Bucket& bucket, const Charter& charter) : etcd_(etcd), bucket_(bucket), charter_(charter) {}
+  Collector(Etcd& etcd, Bucket& bucket, const Charter& charter, std::string member)
+      : etcd_(etcd), bucket_(bucket), charter_(charter), member_(std::move(member)) {}
 
-  // Returns how many objects it removed. `may_go_on` is asked before each.
+  // Returns how many objects it removed. `may_go_on` is asked before a sentence, and before each removal.
   std::size_t pass(const std::function<bool()>& may_go_on);
+  // In place of a pass, on a member that is not the collector. Lifts a sentence that nobody works on any more, and
+  // returns the latest if a new one may follow it.
+  std::optional<Sentence> conclude();
 
  private:
   std::set<std::string> referenced_objects();
@@ -31,6 +35,7 @@ class Collector {
   Etcd& etcd_;
   Bucket& bucket_;
   const Charter& charter_;
+  std::string member_;
   std::int64_t seen_revision_ = -1;
   std::set<std::string> suspects_;
   std::map<std::string, std::vector<std::string>> layers_of_;  // each referenced manifest

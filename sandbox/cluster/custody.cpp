@@ -27,26 +27,33 @@ bool Custody::take(const std::string& id) {
   return (would_go_back ? membership_.is_settled() : membership_.is_sure()) && take_seen(id, seen);
 }
 
-void Custody::settle(const std::string& id) {
+bool Custody::settle(const std::string& id) {
   const std::scoped_lock turn(turn_for(id));
   const std::optional<Etcd::Entry> seen = etcd_.read(sandbox_key(id));
-  if (seen && SandboxEntry::decode(*seen).member == membership_.id()) {
-    if (!manager_.holds(id) && !take_seen(id, *seen)) throw Moved(id);
-    return;
+  try {
+    if (seen && SandboxEntry::decode(*seen).member == membership_.id())
+      return manager_.holds(id) || take_seen(id, *seen);
+  } catch (const std::exception& error) {
+    spdlog::error("cannot take up sandbox {}: {}", id, error.what());
+    const auto* known = dynamic_cast<const Error*>(&error);
+    return known == nullptr || known->fault() != Fault::unavailable;  // a damaged record stays so
   }
   if (manager_.holds(id)) spdlog::warn("sandbox {} is no longer this member's, so its machine here ends", id);
   manager_.abandon(id);
   catalog_.forget(id);
+  return true;
 }
 
-void Custody::reconcile() {
+bool Custody::reconcile() {
   const std::int64_t term = membership_.term();
   const bool is_new_term = !membership_.is_confirmed();
   if (is_new_term) std::ignore = std::unique_lock(catalog_.acquiring());  // waits for what the last term began
   const std::set<std::string> disputed = catalog_.disagreements();
   const std::vector ids(disputed.begin(), disputed.end());
-  for_each_in_parallel(ids.size(), [&](std::size_t i) { settle(ids[i]); });
+  std::atomic<std::size_t> settled = 0;
+  for_each_in_parallel(ids.size(), [&](std::size_t i) { settled += settle(ids[i]) ? 1 : 0; });
   if (is_new_term) membership_.confirm(term);
+  return settled == ids.size();
 }
 
 void Custody::take_orphans(const std::stop_token& stop) {

@@ -17,15 +17,16 @@ class Custody {
 
   // Takes a sandbox that is this member's already, or nobody's, or that of one that is gone. False if not yet.
   bool take(const std::string& id);
-  // Ends what others have taken, and takes up what was forgotten. In a new term, guests thaw only after that.
-  void reconcile();
+  // Ends what others have taken, and takes up what was forgotten. In a new term, guests thaw only after the former.
+  // False if some of the latter is left.
+  bool reconcile();
   void take_orphans(const std::stop_token& stop);  // this member's share of them
   void drain(Departure when, const std::stop_token& stop);
 
  private:
   std::mutex& turn_for(const std::string& id) { return turns_.at(std::hash<std::string>()(id) % turns_.size()); }
   bool take_seen(const std::string& id, const Etcd::Entry& seen);
-  void settle(const std::string& id);
+  bool settle(const std::string& id);
 
   Etcd& etcd_;
   Membership& membership_;

@@ -1,8 +1,5 @@
 #include "cluster/fleet.h"
 
-#include <sys/syscall.h>
-#include <unistd.h>
-
 #include <csignal>
 
 #include <spdlog/spdlog.h>
@@ -19,6 +16,7 @@ namespace tercet::sandbox {
 namespace {
 
 constexpr std::size_t kMostRememberedOwners = 200'000;
+constexpr std::chrono::hours kLifeOfRememberedPlacements{1};
 constexpr std::chrono::seconds kLifeOfRememberedOwners{60};
 
 // Two that differ would each rebuild the templates that the other has built.
@@ -73,7 +71,7 @@ class Fleet::Parts {
     for_each_vmm(state, [&](const std::string& machine, Process& vmm) {
       if (machines.contains(machine)) return;
       // A Firecracker's end can wait for a file that nobody serves yet, but its guest runs no more.
-      syscall(SYS_pidfd_send_signal, vmm.handle(), SIGKILL, nullptr, 0);
+      vmm.signal(SIGKILL);
       vmm.wait(Clock::now() + std::chrono::milliseconds(100));
     });
     membership.confirm(term);
@@ -95,10 +93,10 @@ class Fleet::Parts {
     return membership.find(member);
   }
 
-  void remember_owner(const std::string& sandbox, const std::string& member) {
+  void remember_owner(const std::string& sandbox, const std::string& member, std::chrono::seconds life) {
     const std::scoped_lock lock(mutex_);
     if (owners_.size() >= kMostRememberedOwners) owners_.clear();
-    owners_[sandbox] = {member, Clock::now() + kLifeOfRememberedOwners};
+    owners_[sandbox] = {member, Clock::now() + life};
   }
 
   const FleetOptions options;
@@ -155,7 +153,7 @@ Fleet::Service Fleet::serve(Manager& manager) {
   parts.manager = &manager;
   parts.custody = std::make_unique<Custody>(parts.etcd, parts.membership, parts.catalog, manager);
   parts.steward = std::make_unique<Steward>(parts.membership, parts.catalog, *parts.custody,
-                                            Collector(parts.etcd, *parts.bucket, parts.charter),
+                                            Collector(parts.etcd, *parts.bucket, parts.charter, parts.id),
                                             parts.options.collect_every, describe);
   return Service(this);
 }
@@ -183,7 +181,7 @@ Whereabouts Fleet::locate(const std::string& sandbox, bool trust_memory, bool is
   if (const std::string member = SandboxEntry::decode(parts.catalog.look_up(sandbox)).member; member != id()) {
     if (member != kNobody && !parts.membership.find(member)) parts.membership.refresh();  // it may be new
     if (std::optional<Member> owner = parts.membership.find(member)) {
-      parts.remember_owner(sandbox, member);
+      parts.remember_owner(sandbox, member, kLifeOfRememberedOwners);
       return {Kind::owner, std::move(*owner)};
     }
     std::vector<Member> others = members();
@@ -202,15 +200,25 @@ bool Fleet::make_way(const std::string& sandbox) {
          manager.hand_over(sandbox, Departure::if_stopped);
 }
 
-std::vector<Member> Fleet::candidates(const std::string& origin) {
+std::vector<Member> Fleet::candidates(const std::string& origin, const std::string& idempotency_key) {
   parts_->catalog.require_lease();
+  // That one may have made it, and then has the answer.
+  if (std::optional<Member> tried = parts_->remembered_owner("key " + idempotency_key)) return {std::move(*tried)};
   std::vector<Member> all = members();
   for (Member& member : all)
     if (member.id == id()) member.has_room = parts_->manager->has_room(member.shape);
   return rank_members(std::move(all), parts_->warmth.members_with(origin), host_uptime().count());
 }
 
-void Fleet::count_placed(const std::string& member) { parts_->membership.count_placed(member); }
+void Fleet::note_placed(const std::string& member, const std::string& idempotency_key) {
+  parts_->membership.count_placed(member);
+  if (!idempotency_key.empty()) parts_->remember_owner("key " + idempotency_key, member, kLifeOfRememberedPlacements);
+}
+
+void Fleet::note_refused(const std::string& idempotency_key) {
+  parts_->remember_owner("key " + idempotency_key, kNobody, {});
+}
+
 void Fleet::note_warm(const std::string& origin) { parts_->warmth.note(origin); }
 
 std::vector<Member> Fleet::members(bool fresh) {

@@ -54,8 +54,10 @@ class Fleet {
   Whereabouts locate(const std::string& sandbox, bool trust_memory, bool is_heir);
   // Leaves a sandbox without a machine to the others, if they have room for it and this member has none.
   bool make_way(const std::string& sandbox);
-  std::vector<Member> candidates(const std::string& origin);  // for a new sandbox, the best first
-  void count_placed(const std::string& member);
+  // For a new sandbox, the best first. A repeat goes where the request with its key went, unless that was refused.
+  std::vector<Member> candidates(const std::string& origin, const std::string& idempotency_key);
+  void note_placed(const std::string& member, const std::string& idempotency_key);
+  void note_refused(const std::string& idempotency_key);
   void note_warm(const std::string& origin);
 
   std::vector<Member> members(bool fresh = false);

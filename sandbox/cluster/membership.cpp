@@ -3,6 +3,7 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <map>
 
 #include "common/error.h"
 #include "os/nap.h"
@@ -21,12 +22,13 @@ Membership::Membership(Etcd& etcd, const Charter& charter, const std::filesystem
     : etcd_(etcd), charter_(charter), state_(state), lease_(lease), id_(self.id), watchdog_(state) {
   description_ = encode_member(self);
   members_.push_back(std::move(self));
-  join();
-  thread_ = std::jthread([this](const std::stop_token& stop) { keep_renewing(stop); });
+  while (!join()) continue;
+  renewer_ = std::jthread([this](const std::stop_token& stop) { keep_renewing(stop); });
+  keeper_ = std::jthread([this](const std::stop_token& stop) { keep_watchdog(stop); });
 }
 
 Membership::~Membership() {
-  thread_ = {};
+  renewer_ = {};
   try {
     if (for_each_vmm(state_, [](const std::string&, const Process&) {}) == 0) etcd_.revoke(lease_id_);
   } catch (const std::exception& error) {
@@ -34,25 +36,32 @@ Membership::~Membership() {
   }
 }
 
-void Membership::join() {
+bool Membership::join() {
+  // Or an earlier attempt that arrives late would hang the key on a lease that nobody renews.
+  const Etcd::Condition is_next =
+      Etcd::unchanged(lease_key(id_), etcd_.read(lease_key(id_)).value_or(Etcd::Entry()).revision);
   const Uptime asked_at = host_uptime();
   const std::int64_t lease = etcd_.grant(lease_);
   std::unique_lock view(view_);
   const std::vector joining{Etcd::put(lease_key(id_), "", lease), Etcd::put(description_key(id_), description_)};
   view.unlock();
-  const Etcd::Outcome outcome = etcd_.transact({charter_.stands}, joining);
-  if (!outcome.held) throw Error(Fault::corrupt, "etcd has lost the fleet's data. Restore it from a backup");
+  const Etcd::Outcome outcome = etcd_.transact({charter_.stands, is_next}, joining);
+  if (!outcome.held && !etcd_.transact({charter_.stands}, {}).held)
+    throw Error(Fault::corrupt, "etcd has lost the fleet's data. Restore it from a backup");
+  if (!outcome.held) return false;
   lease_id_ = lease;
   const std::scoped_lock lock(fence_);
   term_ = outcome.revision;
   renewed_at_ = asked_at;
+  return true;
 }
 
 void Membership::renew() {
   const Uptime asked_at = host_uptime();
-  if (etcd_.renew(lease_id_, std::chrono::milliseconds(lease_) / 5) < lease_) {
-    spdlog::warn("this member's lease has lapsed, so it joins the fleet again");
-    join();
+  if (broken_term_ == term_ || etcd_.renew(lease_id_, std::chrono::milliseconds(lease_) / 5) < lease_) {
+    broken_term_ = term_.load();
+    while (!join()) continue;
+    spdlog::warn("this member's lease had lapsed, and it has joined the fleet again");
     return;
   }
   const std::scoped_lock lock(fence_);
@@ -87,6 +96,18 @@ void Membership::keep_renewing(const std::stop_token& stop) {
   }
 }
 
+void Membership::keep_watchdog(const std::stop_token& stop) {
+  while (nap(stop, std::chrono::milliseconds(100))) {
+    try {
+      const std::scoped_lock lock(fence_);
+      if (confirmed_term_ >= 0) watchdog_.replace_if_dead();
+    } catch (const std::exception& error) {
+      spdlog::error("nothing would freeze this member's guests: {}", error.what());
+      nap(stop, std::chrono::seconds(1));
+    }
+  }
+}
+
 // Each member reads what every other has written, so a large fleet does it less often.
 std::chrono::milliseconds Membership::report_interval() const {
   const std::scoped_lock lock(view_);
@@ -105,15 +126,17 @@ void Membership::publish(const Member& self) {
 
 std::vector<Member> Membership::refresh() {
   std::vector<Member> members;
-  std::set<std::string> leases;
+  std::map<std::string, std::int64_t> leases;
+  const std::int64_t term = term_;
   etcd_.scan("members/", [&](const Etcd::Entry& entry) {
     if (entry.key.ends_with("/description"))
       members.push_back(decode_member(entry.value));
     else
-      leases.insert(entry.key);
+      leases[entry.key] = entry.revision;
   });
   for (Member& member : members)
     if (!leases.contains(lease_key(member.id))) member.state = MemberState::gone;
+  if (leases[lease_key(id_)] != term) broken_term_ = term;
   const Deadline reported = Clock::now() - 2 * report_interval();
   const std::scoped_lock lock(view_);
   while (!placed_.empty() && placed_.front().first < reported) placed_.pop_front();

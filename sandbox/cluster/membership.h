@@ -49,10 +49,11 @@ class Membership {
   void count_placed(const std::string& member);                 // until its own report can be expected to show it
 
  private:
-  void join();
+  bool join();
   void renew();
   void extend();
   void keep_renewing(const std::stop_token& stop);
+  void keep_watchdog(const std::stop_token& stop);
 
   Etcd& etcd_;
   const Charter& charter_;
@@ -62,6 +63,7 @@ class Membership {
   std::atomic<std::int64_t> lease_id_ = 0;
   std::atomic<std::int64_t> term_ = 0;
   std::atomic<std::int64_t> confirmed_term_ = -1;
+  std::atomic<std::int64_t> broken_term_ = -1;  // in which the key of the lease was seen to have changed
   std::atomic<Uptime> sure_until_{};
   std::atomic<Uptime> sure_since_{};
 
@@ -74,7 +76,8 @@ class Membership {
   std::vector<Member> members_;
   std::deque<std::pair<Deadline, std::string>> placed_;  // the oldest first
 
-  std::jthread thread_;
+  std::jthread renewer_;
+  std::jthread keeper_;  // apart, since a renewal can hang
 };
 
 }  // namespace tercet::sandbox

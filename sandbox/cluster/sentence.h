@@ -21,6 +21,7 @@ struct Sentence {
 
   std::uint64_t pass = 0;
   bool done = true;  // every removal has been confirmed
+  std::string author = "nobody";
   std::set<std::string> marks;
   std::int64_t revision = 0;
 

@@ -52,8 +52,7 @@ void Steward::report() {
 void Steward::reconcile() {
   owes_reconciling_ |= catalog_.has_doubts();
   if (!owes_reconciling_ && membership_.is_confirmed()) return;
-  custody_.reconcile();
-  owes_reconciling_ = false;
+  owes_reconciling_ = !custody_.reconcile();
 }
 
 void Steward::move_sandboxes(const std::stop_token& stop) {
@@ -72,7 +71,10 @@ void Steward::move_sandboxes(const std::stop_token& stop) {
 void Steward::collect(const std::stop_token& stop) {
   const std::vector<Member> members = membership_.members();
   const Member* chosen = member_for(members, "collector", false);
-  if (chosen == nullptr || chosen->id != membership_.id() || !membership_.is_sure()) return;
+  if (chosen == nullptr || chosen->id != membership_.id() || !membership_.is_sure()) {
+    collector_.conclude();
+    return;
+  }
   const std::int64_t term = membership_.term();
   const std::size_t removed =
       collector_.pass([&] { return !stop.stop_requested() && membership_.is_sure() && membership_.term() == term; });

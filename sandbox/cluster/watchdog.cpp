@@ -5,7 +5,6 @@
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <array>
@@ -29,9 +28,7 @@ constexpr std::chrono::milliseconds kWatchdogTick{100};
 constexpr std::chrono::seconds kWatchdogLimit{10};
 
 std::size_t signal_vmms(const std::filesystem::path& state, int signal) {
-  return for_each_vmm(state, [signal](const std::string& /*machine*/, const Process& vmm) {
-    syscall(SYS_pidfd_send_signal, vmm.handle(), signal, nullptr, 0);
-  });
+  return for_each_vmm(state, [signal](const std::string& /*machine*/, const Process& vmm) { vmm.signal(signal); });
 }
 
 // Stirring the tether stops every VMM that holds it in one call, and without the host's disk.
@@ -89,7 +86,12 @@ void Watchdog::connect() {
                   .detached = true});
 }
 
+void Watchdog::replace_if_dead() {
+  if (!socket_ || wait_for(socket_.get(), POLLIN, Clock::now())) allow_until(deadline_);  // it says nothing unasked
+}
+
 void Watchdog::allow_until(Uptime deadline) {
+  deadline_ = deadline;
   auto bytes = std::bit_cast<DeadlineBytes>(deadline);
   for (int attempt = 1;; ++attempt) {
     try {

@@ -24,6 +24,7 @@ class Watchdog {
 
   // Returns once that holds. Starts the process if there is none.
   void allow_until(Uptime deadline);
+  void replace_if_dead();
 
  private:
   void connect();
@@ -32,6 +33,7 @@ class Watchdog {
   Fd tether_;
   Fd socket_;
   Process child_;
+  Uptime deadline_{};
 };
 
 // The process itself, which this program becomes with the subcommand `watchdog`.

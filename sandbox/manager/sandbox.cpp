@@ -9,18 +9,11 @@ using std::chrono::seconds;
 
 constexpr seconds kAgentLimit{60};
 constexpr seconds kLeastTimeoutAfterAutoResume{300};
-constexpr seconds kSampleInterval{5};
-constexpr seconds kSampleLimit{2};
-constexpr std::size_t kKeptSamples = 720;
-constexpr seconds kRetryInterval{2};
-constexpr int kMostFailedRestores = 2;
 constexpr std::size_t kMostCrashesInAMinute = 3;
-
-WallTime wall_now() { return std::chrono::system_clock::now(); }
 
 SandboxRecord with_timeout(SandboxRecord record, seconds timeout) {
   record.info.timeout = timeout;
-  record.info.ends_at = wall_now() + timeout;
+  record.info.ends_at = std::chrono::system_clock::now() + timeout;
   return record;
 }
 
@@ -69,7 +62,9 @@ void Sandbox::commit(SandboxRecord next, Sync sync, const StoredSnapshot* head, 
     next.head = head->id;
     next.never_saved = false;
   }
+  in_doubt_ = services_.options.fleet != nullptr;
   services_.catalog.put(next, sync, head, source);
+  in_doubt_ = false;
   const std::scoped_lock lock(state_);
   record_ = std::move(next);
 }
@@ -232,92 +227,16 @@ void Sandbox::expire() {
     become_paused(action == OnTimeout::pause);
 }
 
-void Sandbox::discount_suspension() {
-  if (record_.suspended_at == WallTime()) return;
-  SandboxRecord next = record_;
-  next.info.ends_at += wall_now() - std::exchange(next.suspended_at, WallTime());
-  commit(std::move(next), Sync::later);
-}
-
-void Sandbox::inherit() {
-  const std::scoped_lock turn(turn_);
-  discount_suspension();
-  if (!record_.machine.empty()) ending_ = "its member was lost";
-}
-
-void Sandbox::leave() {
-  {
-    const std::scoped_lock lock(state_);
-    removed_ = moved_ = true;
-  }
-  link_->close();
-  drop_machine();
-}
-
-bool Sandbox::hand_over(Departure when) {
-  const auto turn = take_turn();
-  settle();
-  {
-    const std::scoped_lock lock(state_);
-    if (live_ && (when == Departure::if_stopped || (when == Departure::if_idle && leases_ > 0))) return false;
-    live_ = false;
-  }
-  if (machine_) stop(Phase::running, true);
-  services_.options.fleet->give_up(record_, [this] { leave(); });
-  return true;
-}
-
-void Sandbox::abandon() {
-  link_->close();  // or a frozen guest's resume would hold us up
-  const std::scoped_lock turn(turn_);
-  leave();
-}
-
-bool Sandbox::lacks_room() const {
-  std::unique_lock lock(state_);
-  const Arrival arrival{.shape = record_.info.shape, .returns = record_.phase == Phase::running};
-  if (live_) return false;
-  lock.unlock();
-  return !services_.admission.has_room(arrival);
-}
-
-std::string Sandbox::adopt() {
-  const std::scoped_lock turn(turn_);
-  discount_suspension();
-  if (record_.machine.empty()) return {};
-  try {
-    machine_ =
-        services_.hypervisor->adopt(record_.machine, services_.catalog.open(record_.head, services_.store).contents);
-    if (!machine_) ending_ = "its VMM ended while no server ran";
-  } catch (const Error& error) {
-    if (error.fault() != Fault::corrupt) throw;
-    ending_ = error.what();
-  }
-  if (!machine_) return {};
-  tenancy_ = services_.admission.adopt(record_.info.shape, machine_->pid());
-  machine_->network().set_rules(record_.info.options.outbound);
-  link_->attach(machine_->connect_agent(), identity(), GuestLink::Streams::reset);
-  checkpointed_at_ = Clock::now();
-  set_live(true);
-  return record_.machine;
-}
-
-void Sandbox::suspend() {
-  const std::scoped_lock turn(turn_);
-  if (machine_) require_lease();
-  if (machine_ && !has_ended()) stop(Phase::running, true);
-  link_->close();
-  if (removed() || record_.phase == Phase::paused) return;
-  SandboxRecord next = record_;
-  next.suspended_at = wall_now();
-  commit(std::move(next), Sync::later);
-}
-
 void Sandbox::remove() {
   require_lease();
   if (!std::unique_lock(turn_, std::try_to_lock)) link_->close();  // or a hung guest's resume would hold us up
-  const auto turn = take_turn();
-  erase();
+  try {
+    const auto turn = take_turn();
+    erase();
+  } catch (const Error&) {
+    doomed_ = link_->closed();
+    throw;
+  }
 }
 
 void Sandbox::set_timeout(seconds timeout) {
@@ -352,6 +271,7 @@ void Sandbox::refuse_if_crashed() {
 
 bool Sandbox::pause(bool keep_memory) {
   const auto turn = take_turn();
+  recommit();
   if (record_.phase == Phase::paused) return false;
   refuse_if_crashed();
   if (!machine_ && !keep_memory) wake(std::nullopt);  // its disk must be synced
@@ -421,150 +341,9 @@ GuestLease Sandbox::lease() {
   return lease_if_live().value();  // NOLINT(bugprone-unchecked-optional-access): we have the turn
 }
 
-void Sandbox::sample() {
-  {
-    const std::scoped_lock lock(state_);
-    if (!live_) return;
-    sampled_at_ = Clock::now();
-  }
-  try {
-    const GuestUsage usage = link_->usage(Clock::now() + kSampleLimit);
-    const std::scoped_lock lock(state_);
-    samples_.push_back({wall_now(), usage});
-    if (samples_.size() > kKeptSamples) samples_.pop_front();
-  } catch (const Error& error) {
-    spdlog::debug("no usage sample: {}", error.what());
-  }
-}
-
-std::vector<UsageSample> Sandbox::usage() {
-  std::unique_lock lock(state_);
-  if (samples_.empty() || wall_now() - samples_.back().at > seconds(1)) {
-    lock.unlock();
-    sample();
-    lock.lock();
-  }
-  return {samples_.begin(), samples_.end()};
-}
-
 std::string Sandbox::console() {
   const auto turn = take_turn();
   return last_console_ + (machine_ ? machine_->console() : "");
-}
-
-Sandbox::Chore Sandbox::next_chore() {
-  const Deadline now = Clock::now();
-  if (removed() || record_.phase == Phase::paused || now < next_attempt_) return Chore::none;
-  if (services_.options.fleet != nullptr && !services_.options.fleet->is_sure()) return Chore::none;
-  if (has_ended()) return Chore::recover;
-  if (wall_now() >= record_.info.ends_at) return Chore::expire;
-  if (!machine_) {
-    if (record_.phase != Phase::running) return Chore::none;
-    const std::scoped_lock lock(state_);
-    return services_.admission.may_return(record_.info.shape, leases_ > 0) ? Chore::restore : Chore::none;
-  }
-  if (tenancy_->relief() != Relief::none || (held_ && !tenancy_->held())) return Chore::relieve;
-
-  const SandboxOptions& options = record_.info.options;
-  if (options.snapshot_every > seconds(0) && now - checkpointed_at_ >= options.snapshot_every) return Chore::checkpoint;
-  const std::scoped_lock lock(state_);
-  if (options.pause_when_idle > seconds(0) && leases_ == 0 && now - used_at_ >= options.pause_when_idle)
-    return Chore::doze;
-  // Asking wakes the guest and dirties its memory, so one that nobody uses is left alone.
-  const bool was_used = leases_ > 0 || used_at_ > sampled_at_;
-  return was_used && now - sampled_at_ >= kSampleInterval ? Chore::sample : Chore::none;
-}
-
-bool Sandbox::needs_care() {
-  const std::unique_lock turn(turn_, std::try_to_lock);
-  if (turn && tenancy_ && tenancy_->held()) hold();  // which cannot wait for a worker
-  return turn && next_chore() != Chore::none;
-}
-
-void Sandbox::hold() {
-  if (!std::exchange(held_, true)) machine_->hold();
-}
-
-void Sandbox::relieve() {
-  const Relief relief = tenancy_->relief();
-  if (relief == Relief::evict) {
-    spdlog::warn("sandbox {} waits on the disk until the host has memory for it", record_.info.id);
-    stop(Phase::running, true);
-    return;
-  }
-  if (relief == Relief::shed) {
-    hold();  // or it would grow unwatched while its snapshot is stored
-    try {
-      save(nullptr);
-    } catch (const Error&) {
-      if (!tenancy_->held() && std::exchange(held_, false)) machine_->release();
-      throw;
-    }
-    tenancy_->has_shed();
-  }
-  if (!tenancy_->held() && std::exchange(held_, false)) machine_->release();
-}
-
-void Sandbox::doze() {
-  {
-    const std::scoped_lock lock(state_);
-    if (leases_ > 0) return;
-    live_ = false;  // under the same lock, so that no request slips in and then waits for a wake-up
-  }
-  stop(Phase::dozing, true);
-}
-
-void Sandbox::restore() {
-  try {
-    wake(std::nullopt, Patience::none);
-    failed_restores_ = 0;
-  } catch (const Error& error) {
-    if (error.fault() == Fault::busy) return;
-    const bool is_outage = error.fault() == Fault::unavailable && services_.options.fleet != nullptr;
-    if (error.fault() == Fault::no_space || is_outage || ++failed_restores_ < kMostFailedRestores) throw;
-    spdlog::error("sandbox {} stays paused: {}", record_.info.id, error.what());
-    become_paused(true);
-  }
-}
-
-void Sandbox::care() {
-  std::unique_lock turn(turn_);
-  try {
-    switch (next_chore()) {
-      case Chore::none:
-        break;
-      case Chore::recover:
-        recover();
-        break;
-      case Chore::expire:
-        expire();
-        break;
-      case Chore::restore:
-        restore();
-        break;
-      case Chore::relieve:
-        relieve();
-        break;
-      case Chore::doze:
-        doze();
-        break;
-      case Chore::checkpoint:
-        save(nullptr);
-        break;
-      case Chore::sample:
-        turn.unlock();  // a slow guest must not hold up a pause
-        sample();
-        return;
-    }
-    failed_chores_ = 0;
-  } catch (const std::exception& error) {
-    if (!turn) turn.lock();
-    // A guest stands still while an upload fails, so in a fleet the attempts thin out.
-    const seconds interval =
-        kRetryInterval * (services_.options.fleet != nullptr ? 1 << std::min(failed_chores_++, 4) : 1);
-    spdlog::error("sandbox {}: {}; trying again in {} s", record_.info.id, error.what(), interval.count());
-    next_attempt_ = Clock::now() + interval;
-  }
 }
 
 }  // namespace tercet::sandbox

@@ -11,7 +11,7 @@
 
 namespace tercet::sandbox {
 
-// One sandbox's life. Every change of phase is here: it is committed to the catalog first, and then takes effect.
+// One sandbox's life. Every change of phase is committed to the catalog first, and then takes effect.
 //
 //            pause, timeout            idle
 //   paused <---------------- running --------> dozing      A running sandbox whose machine has gone is restored from
@@ -61,9 +61,21 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   void care();
 
  private:
-  enum class Chore : std::uint8_t { none, recover, expire, restore, relieve, doze, checkpoint, sample };
+  enum class Chore : std::uint8_t {
+    none,
+    erase,
+    recommit,
+    recover,
+    expire,
+    restore,
+    relieve,
+    doze,
+    checkpoint,
+    sample
+  };
 
   std::unique_lock<std::mutex> take_turn();
+  static WallTime wall_now() { return std::chrono::system_clock::now(); }
   void require_lease() const;
   void commit(SandboxRecord next, Sync sync, const StoredSnapshot* head = nullptr,
               const SourceRecord* source = nullptr);
@@ -76,7 +88,7 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   void drop_machine();
   void erase(std::string epitaph = "");
   void leave();
-  void discount_suspension();
+  void recommit();
   Checkpoint save(SourceRecord* source);
   void become_paused(bool keep_memory);
 
@@ -110,6 +122,8 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   Deadline checkpointed_at_;
   Deadline next_attempt_;
   int failed_chores_ = 0;
+  bool in_doubt_ = false;             // a commit has failed, and yet the fleet may have it
+  std::atomic<bool> doomed_ = false;  // its removal has failed, after its link was closed
 
   mutable std::mutex state_;  // held briefly; guards this group. Whoever has the turn may read record_ without it
   SandboxRecord record_;

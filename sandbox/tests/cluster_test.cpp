@@ -1,10 +1,11 @@
 #include <algorithm>
+#include <future>
 #include <map>
 
 #include "cluster/collector.h"
 #include "cluster/depot.h"
 #include "cluster/identity.h"
-#include "cluster/member.h"
+#include "cluster/membership.h"
 #include "cluster/sandbox_entry.h"
 #include "cluster/source_table.h"
 #include "common/scratch_folder.h"
@@ -191,7 +192,7 @@ TEST_F(RealFleet, AllOfABuildsTagsMoveAtOnceOrNone) {
 
 TEST_F(RealFleet, TheCollectorRemovesOnlyWhatNoCommitCanReferTo) {
   Depot depot(*etcd, *bucket);
-  Collector collector(*etcd, *bucket, charter);
+  Collector collector(*etcd, *bucket, charter, "first");
   const StoredSnapshot kept = new_snapshot();
   const StoredSnapshot slow = new_snapshot();
   ASSERT_TRUE(refer_to(kept, depot.secure(kept, *store)));
@@ -199,7 +200,8 @@ TEST_F(RealFleet, TheCollectorRemovesOnlyWhatNoCommitCanReferTo) {
   bucket->put("layers/notes.txt", "someone else's");
 
   EXPECT_EQ(collector.pass([] { return true; }), 0);
-  EXPECT_EQ(collector.pass([&] { return !refer_to(slow, secured); }), 2) << "not even while it is at work";
+  std::atomic<int> asked = 0;
+  EXPECT_EQ(collector.pass([&] { return asked++ == 0 || !refer_to(slow, secured); }), 2) << "not once it is at work";
   EXPECT_FALSE(is_stored(slow));
   EXPECT_FALSE(refer_to(slow, secured));
 
@@ -209,12 +211,40 @@ TEST_F(RealFleet, TheCollectorRemovesOnlyWhatNoCommitCanReferTo) {
   EXPECT_TRUE(is_stored(kept) && is_stored(slow) && bucket->has("layers/notes.txt"));
 }
 
+TEST_F(RealFleet, TheCollectorSparesWhatIsCommittedJustBeforeItsSentence) {
+  Depot depot(*etcd, *bucket);
+  Collector collector(*etcd, *bucket, charter, "first");
+  const StoredSnapshot late = new_snapshot();
+  const Etcd::Condition secured = depot.secure(late, *store);
+  collector.pass([] { return true; });
+  EXPECT_EQ(collector.pass([&] { return refer_to(late, secured); }), 0);
+  EXPECT_EQ(Sentence::decode(etcd->read(kSentenceKey)).marks.size(), 2);
+  EXPECT_TRUE(is_stored(late));
+}
+
+TEST_F(RealFleet, ASentenceHoldsUpCommitsForAsLongAsItsAuthorMayBeAtWork) {
+  const StoredSnapshot snapshot = new_snapshot();
+  const Sentence sentence{.pass = 1, .done = false, .author = "first", .marks = {Sentence::mark_of(snapshot.id)}};
+  etcd->transact({}, {Etcd::put(kSentenceKey, sentence.encode()), Etcd::put(Membership::lease_key("first"))});
+  Depot depot(*etcd, *bucket);
+  depot.follow_collector();
+  auto secured = std::async(std::launch::async, [&] { return depot.secure(snapshot, *store); });
+
+  Collector second(*etcd, *bucket, charter, "second");
+  for (int pass = 0; pass < 3; ++pass) second.pass([] { return true; });
+  etcd->transact({}, {Etcd::erase(Membership::lease_key("first"))});
+  EXPECT_FALSE(second.conclude());
+  EXPECT_FALSE(is_stored(snapshot));
+  EXPECT_TRUE(second.conclude());
+  EXPECT_TRUE(refer_to(snapshot, secured.get()));
+}
+
 TEST_F(RealFleet, TheCollectorRemovesNothingOnceRecordsOrManifestsAreLost) {
   Depot depot(*etcd, *bucket);
   const StoredSnapshot snapshot = new_snapshot();
   ASSERT_TRUE(refer_to(snapshot, depot.secure(snapshot, *store)));
   bucket->put(kManifestObjects + snapshot.id, "damaged");
-  Collector collector(*etcd, *bucket, charter);
+  Collector collector(*etcd, *bucket, charter, "first");
   expect_fault(Fault::corrupt, "nothing is removed", [&] { collector.pass([] { return true; }); });
 
   etcd->transact({}, {Etcd::erase("charter"), Etcd::erase("founded"), Etcd::erase(kSourceKeys)});

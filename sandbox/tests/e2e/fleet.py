@@ -119,6 +119,11 @@ class Host:
         chains += "chain o { type filter hook output priority 0; oifname eth0 meta l4proto tcp drop; }"
         run(*self.launcher, "nft", f"table ip cut {{ {chains}; }}")
 
+    def deafen(self, port):
+        """What it sends to that port arrives, and the answers do not."""
+        chain = f"chain i {{ type filter hook input priority 0; tcp sport {port} drop; }}"
+        run(*self.launcher, "nft", f"table ip cut {{ {chain}; }}")
+
     def reconnect(self):
         run(*self.launcher, "nft", "table ip cut; delete table ip cut")
 

@@ -102,6 +102,8 @@ class Load:
         def send(method, path, headers, **options):
             reply = self.client.request(method, member.url + path, headers=headers, **options)
             assert reply.status_code not in (404, 500), reply.text
+            # A request that is under way when its guest ends may get 502, but must not say that the sandbox is gone.
+            assert "was not found" not in reply.text, reply.text
             return reply.raise_for_status()
 
         control = {"X-API-Key": self.members[0].key}

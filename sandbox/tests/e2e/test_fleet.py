@@ -1,5 +1,6 @@
 """Three members, real etcd and real SeaweedFS. Each test leaves the fleet whole, and without sandboxes."""
 
+import contextlib
 import json
 import os
 import signal
@@ -60,6 +61,18 @@ def watchdogs(member):
         except OSError:
             continue
     return found
+
+
+@contextlib.contextmanager
+def draining(*members):
+    """So that they take no sandbox of another's, however long that one is away."""
+    for member in members:
+        assert member.request("POST", f"/tercet/members/{member.id}/drain")[0] == 204
+    try:
+        yield
+    finally:
+        for member in members:
+            member.request("DELETE", f"/tercet/members/{member.id}/drain")
 
 
 def crashes(member, sandbox):
@@ -137,9 +150,8 @@ def test_new_sandboxes_go_to_their_layers_until_others_are_much_emptier(fleet):
     snapshot = origin.create_snapshot().snapshot_id
     origin.kill()
     fleet.await_whole()
-    owners = [fleet.owner(b.create(snapshot).sandbox_id) for _ in range(min(3 * os.cpu_count() + 1, 7))]
-    assert owners[:2] == [a, a]
-    assert set(owners) != {a} or os.cpu_count() > 2
+    assert [fleet.owner(b.create(snapshot).sandbox_id) for _ in range(2)] == [a, a]
+    assert any(fleet.owner(b.create(snapshot).sandbox_id) != a for _ in range(3 * os.cpu_count() + 8))
 
     def create(member):
         headers = {"X-API-Key": a.key, "Idempotency-Key": "once"}
@@ -202,6 +214,7 @@ def test_a_member_is_cut_off_under_load(fleet):
             load.await_progress()
             a.machine.cut_off()
             try:
+                os.kill(*watchdogs(a), signal.SIGKILL)  # the server must replace it without etcd
                 heartbeats.await_move(watched)
                 assert are_frozen(a)
                 load.await_progress()
@@ -238,6 +251,7 @@ def test_etcd_stops_under_load(fleet, how):
     with Heartbeats(fleet) as heartbeats:
         watched = heartbeats.start_in(a)
         watched.files.write("note", "unsaved")
+        ending = a.request("GET", f"/sandboxes/{watched.sandbox_id}")[1]["endAt"]
         with Load(fleet) as load:
             load.await_progress()
             etcd.stop() if how == "killed" else etcd.process.send_signal(signal.SIGSTOP)
@@ -250,25 +264,49 @@ def test_etcd_stops_under_load(fleet, how):
                 etcd.start() if how == "killed" else etcd.process.send_signal(signal.SIGCONT)
             load.await_progress()
         assert heartbeats.places(watched) == [a.host]
+    eventually(lambda: a.request("GET", f"/sandboxes/{watched.sandbox_id}")[1]["endAt"] > ending)
     assert (watched.files.read("note"), crashes(a, watched)) == ("unsaved", 0)
 
 
 def test_guests_freeze_at_once_if_the_watchdog_dies_with_the_server(fleet):
-    a, b, c = fleet.members
+    a = fleet.members[0]
     sandbox = a.create_here()
     sandbox.files.write("note", "unsaved")
     (first,) = watchdogs(a)
     os.kill(first, signal.SIGKILL)
     (second,) = eventually(lambda: set(watchdogs(a)) - {first})
-    for other in b, c:  # so that none takes it, however slow the restart
-        assert other.request("POST", f"/tercet/members/{other.id}/drain")[0] == 204
-    a.kill()
-    os.kill(second, signal.SIGKILL)
-    eventually(lambda: are_frozen(a))
-    a.start()
+    with draining(*fleet.members[1:]):
+        a.kill()
+        os.kill(second, signal.SIGKILL)
+        eventually(lambda: are_frozen(a))
+        a.start()
     assert (sandbox.files.read("note"), crashes(a, sandbox)) == ("unsaved", 0)
-    for other in b, c:
-        assert other.request("DELETE", f"/tercet/members/{other.id}/drain")[0] == 204
+
+
+@pytest.mark.long
+def test_a_commit_whose_answer_was_lost_is_put_right(fleet):
+    a = fleet.members[0]
+    sandbox = a.create_here()
+    sandbox.pause()
+
+    def is_paused_in_etcd():
+        return '"phase":"paused"' in fleet.stored("sandboxes/")[sandbox.sandbox_id]
+
+    def resume_unheard():
+        """The commit arrives only if it finds a connection that is open already."""
+        eventually(lambda: a.request("GET", "/sandboxes/none")[0] == 404)
+        with ThreadPoolExecutor(16) as pool:
+            list(pool.map(lambda _: a.request("GET", "/v2/sandboxes"), range(64)))
+        a.machine.deafen(fleet.site.etcd.url.rpartition(":")[2])
+        try:
+            assert a.request("POST", f"/sandboxes/{sandbox.sandbox_id}/connect", {"timeout": 600})[0] == 503
+            return not is_paused_in_etcd()
+        finally:
+            a.machine.reconnect()
+
+    with draining(*fleet.members[1:]):
+        eventually(resume_unheard)
+        eventually(is_paused_in_etcd)
 
 
 def test_a_commit_with_a_stale_epoch_is_refused(fleet):

@@ -8,13 +8,12 @@ import os
 import random
 import shutil
 import signal
-import subprocess
 import tarfile
 from pathlib import Path
 
 import pytest
 from fleet import Fleet
-from harness import PATIENCE_S, PROGRAM, background, eventually, output
+from harness import background, eventually, output
 from image_building import busybox_entries, entry, write_layout
 
 MIB = 1 << 20
@@ -87,13 +86,7 @@ def s3_away(s3, how):
 
 
 def test_the_bucket_and_the_cache_keep_their_properties(site):
-    program = PROGRAM.parents[1] / "snapshot/tercet_sandbox_storage_test"
-    if not program.exists():
-        pytest.skip("the C++ tests are not built beside this tercet-sandbox")
-    environment = {**os.environ, **site.s3.environment, "TERCET_TEST_S3": f"{site.s3.url}/tercet"}
-    command = [program, "--gtest_filter=RealBucket.*:LayerCaches.*"]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=PATIENCE_S, check=False)
-    assert (result.returncode, "SKIPPED" in result.stdout) == (0, False), result.stdout + result.stderr
+    site.run_native_tests("snapshot/tercet_sandbox_storage_test", "RealBucket.*:LayerCaches.*")
 
 
 def test_an_image_is_fetched_as_it_is_read_and_evicted_past_the_bound(published, cold):

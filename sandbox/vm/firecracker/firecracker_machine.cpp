@@ -271,7 +271,7 @@ void FirecrackerMachine::release() {
 
 // A process cannot end while a request of its own is in hand.
 void FirecrackerMachine::end() noexcept {
-  syscall(SYS_pidfd_send_signal, process_.handle(), SIGKILL, nullptr, 0);
+  process_.signal(SIGKILL);
   if (disk_file_) disk_file_->lose_patience();
   process_.kill();
 }
