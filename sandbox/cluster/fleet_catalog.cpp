@@ -108,8 +108,8 @@ EtcdChange FleetCatalog::plan(const StoredSnapshot& snapshot, const std::vector<
 EtcdChange FleetCatalog::plan_head(SandboxEntry& entry, const SandboxRecord& record, const StoredSnapshot* head,
                                    const SourceRecord* source) {
   if (std::exchange(entry.head, record.head) == record.head && source == nullptr) return {};
-  const std::optional opened = head == nullptr ? std::optional(open(record.head, *store_)) : std::nullopt;
-  return plan(opened ? *opened : *head, source != nullptr ? std::vector{*source} : std::vector<SourceRecord>());
+  const auto sources = source != nullptr ? std::vector{*source} : std::vector<SourceRecord>();
+  return head != nullptr ? plan(*head, sources) : plan(open(record.head, *store_), sources);
 }
 
 void FleetCatalog::publish(const SandboxRecord& record, const std::string& owner, const StoredSnapshot& head) {

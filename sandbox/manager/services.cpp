@@ -81,8 +81,8 @@ Services::Services(ManagerOptions given)
       own_catalog(options.fleet != nullptr
                       ? nullptr
                       : std::make_unique<LocalCatalog>(options.state / "catalog.sqlite", holds_layers(options.state))),
-      catalog(own_catalog ? *own_catalog : *options.fleet),
-      store(options.state, own_catalog ? nullptr : options.fleet->bucket(), options.cache_mib * kMiB),
+      catalog(options.fleet != nullptr ? *options.fleet : *own_catalog),
+      store(options.state, options.fleet != nullptr ? options.fleet->bucket() : nullptr, options.cache_mib * kMiB),
       booter(options.cache, store, options.progress),
       network(Network::open(options.network, options.state / "network")),
       hypervisor(open_hypervisor({.hypervisor = options.hypervisor,

@@ -110,7 +110,7 @@ TEST_F(NetSlots, GuestsWithOneAddressAreToldApartAndCannotMeet) {
   const Fd call = target.dial(kGatewayAddress, 8000);
   EXPECT_EQ(peer_of(model.accept()), address_of(*slots[0]));
   host_.run("ip route add 198.18.0.0/16 via " + address_of(*slots[0]));
-  for (const Machine& outside : {host_, internet_}) {
+  for (const WorldHost& outside : {host_, internet_}) {
     EXPECT_FALSE(listening.answers_tcp(outside, address_of(*slots[0])));
     EXPECT_FALSE(listening.answers_tcp(outside, "198.18.7.7"));
   }
@@ -171,7 +171,7 @@ TEST_F(NetSlots, TheVmmReachesNothingAndHasNoIpv6) {
   const Service model(host_, "127.0.0.1", 8000);
   const auto network = open({.mode = "namespaces", .host_ports = {8000}});
   const auto slot = outbound_slot(*network);
-  const Machine vmm{slot->plug().network_namespace};
+  const WorldHost vmm{slot->plug().network_namespace};
   EXPECT_FALSE(far.answers_tcp(vmm, kFarServer));
   EXPECT_FALSE(far.answers_udp(vmm, kFarServer));
   EXPECT_FALSE(model.answers_tcp(vmm, "198.19.0.1"));
@@ -185,7 +185,7 @@ TEST_F(NetSlots, AReusedSlotCarriesNothingOver) {
   const auto network = open({.mode = "namespaces"});
   auto slot = outbound_slot(*network);
   const int number = slot->number();
-  const Machine inside{slot->plug().network_namespace};
+  const WorldHost inside{slot->plug().network_namespace};
   const auto traces = [&] {
     return std::array{inside.output_of("ip neighbour show dev guest"),
                       inside.output_of("grep -vx 0 /proc/sys/net/netfilter/nf_conntrack_count || true"),
@@ -236,7 +236,7 @@ TEST_F(NetSlots, ServersTakeDifferentNumbersAtOnceAndLeaveTheHostAsItWas) {
 
 TEST_F(NetSlots, TheHostDoesNotBecomeARouter) {
   const Service far(internet_, kFarServer, 80);
-  const Machine neighbour = attach("lan", "10.1.1");
+  const WorldHost neighbour = attach("lan", "10.1.1");
   const Service near(neighbour, "10.1.1.2", 80);
   auto first = open({.mode = "namespaces"});
   const auto second = open({.mode = "namespaces"}, "b");

@@ -133,7 +133,7 @@ TEST(DnsMessages, GarbledOnesNeverPutOtherBytesInAnAllowedQuery) {
 // Answers through a CNAME, over UDP and TCP, and notes what it is asked. The answer for long.test needs TCP.
 class NameServer {
  public:
-  explicit NameServer(const Machine& machine) : service_(machine, kFarServer, kDnsPort) {}
+  explicit NameServer(const WorldHost& machine) : service_(machine, kFarServer, kDnsPort) {}
 
   void point(const std::string& name, const std::vector<std::string>& addresses) {
     const std::scoped_lock lock(mutex_);

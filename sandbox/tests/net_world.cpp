@@ -36,7 +36,7 @@ struct Endpoint {
   sockaddr* get() { return reinterpret_cast<sockaddr*>(&address); }
 };
 
-Endpoint destination(const Machine& from, const std::string& address, int port) {
+Endpoint destination(const WorldHost& from, const std::string& address, int port) {
   if (from.like_libslirp && address == kGatewayAddress) return {"127.0.0.1", port};
   if (from.like_libslirp && address == kResolverAddress && port == 53) return {host_resolver(), port};
   return {address, port};
@@ -75,7 +75,7 @@ bool eventually(const std::function<bool()>& condition) {
   return true;
 }
 
-Fd Machine::socket(int type, int protocol) const {
+Fd WorldHost::socket(int type, int protocol) const {
   Fd made;
   in_network_namespace(network_namespace, [&] {
     made = Fd(checked(::socket(AF_INET, type | SOCK_CLOEXEC | SOCK_NONBLOCK, protocol), "open a socket"));
@@ -83,7 +83,7 @@ Fd Machine::socket(int type, int protocol) const {
   return made;
 }
 
-Fd Machine::dial(const std::string& address, int port) const {
+Fd WorldHost::dial(const std::string& address, int port) const {
   Fd client = socket(SOCK_STREAM);
   if (connect(client.get(), destination(*this, address, port).get(), sizeof(sockaddr_in)) < 0 && errno != EINPROGRESS)
     return {};
@@ -94,26 +94,26 @@ Fd Machine::dial(const std::string& address, int port) const {
   return is_connected ? std::move(client) : Fd();
 }
 
-bool Machine::send_datagram(const Fd& from, const std::string& address, int port, std::string_view bytes) const {
+bool WorldHost::send_datagram(const Fd& from, const std::string& address, int port, std::string_view bytes) const {
   return sendto(from.get(), bytes.data(), bytes.size(), 0, destination(*this, address, port).get(),
                 sizeof(sockaddr_in)) == std::ssize(bytes);
 }
 
-bool Machine::receives_datagram(const Fd& at) const {
+bool WorldHost::receives_datagram(const Fd& at) const {
   Endpoint sender("0.0.0.0", 0);
   socklen_t size = sizeof(sockaddr_in);
   char byte = 0;
   return arrives(at) && recvfrom(at.get(), &byte, 1, 0, sender.get(), &size) == 1;
 }
 
-std::string Machine::output_of(const std::string& script) const {
+std::string WorldHost::output_of(const std::string& script) const {
   return run_tool(
       {.arguments = {"sh", "-ec", "PATH=$PATH:/usr/sbin:/sbin; " + script}, .network_namespace = network_namespace});
 }
 
-void Machine::run(const std::string& script) const { output_of(script); }
+void WorldHost::run(const std::string& script) const { output_of(script); }
 
-Service::Service(const Machine& machine, const std::string& address, int number)
+Service::Service(const WorldHost& machine, const std::string& address, int number)
     : port(number), tcp(machine.socket(SOCK_STREAM)), udp(machine.socket(SOCK_DGRAM)) {
   const int on = 1;
   setsockopt(tcp.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
@@ -124,7 +124,7 @@ Service::Service(const Machine& machine, const std::string& address, int number)
 
 Fd Service::accept() const { return arrives(tcp) ? Fd(accept4(tcp.get(), nullptr, nullptr, SOCK_CLOEXEC)) : Fd(); }
 
-bool Service::answers_tcp(const Machine& client, const std::string& address) const {
+bool Service::answers_tcp(const WorldHost& client, const std::string& address) const {
   const Fd near = client.dial(address, port);
   const Fd far = near ? accept() : Fd();
   char byte = 0;
@@ -132,7 +132,7 @@ bool Service::answers_tcp(const Machine& client, const std::string& address) con
          write(far.get(), "!", 1) == 1 && arrives(near) && client.recv(near.get(), &byte, 1, 0) == 1;
 }
 
-bool Service::answers_udp(const Machine& client, const std::string& address) const {
+bool Service::answers_udp(const WorldHost& client, const std::string& address) const {
   const Fd near = client.socket(SOCK_DGRAM);
   const int on = 1;
   setsockopt(near.get(), SOL_IP, IP_RECVERR, &on, sizeof on);  // so that a refusal ends the wait
@@ -215,8 +215,8 @@ std::unique_ptr<Network> NetworkWorld::open(const NetworkOptions& options, const
   return Network::open(options, folder_ / server);
 }
 
-Machine NetworkWorld::attach(const std::string& link, const std::string& subnet) {
-  const Machine machine{namespaces_.emplace_back(new_namespace()).get()};
+WorldHost NetworkWorld::attach(const std::string& link, const std::string& subnet) {
+  const WorldHost machine{namespaces_.emplace_back(new_namespace()).get()};
   host_.run("ip link add " + link + " type veth peer name eth0 netns " + path_of(machine.network_namespace) +
             "; ip address add " + subnet + ".1/24 dev " + link + "; ip link set " + link + " up");
   machine.run("ip link set lo up; ip address add " + subnet + ".2/24 dev eth0; ip link set eth0 up;" +
@@ -224,8 +224,8 @@ Machine NetworkWorld::attach(const std::string& link, const std::string& subnet)
   return machine;
 }
 
-Machine NetworkWorld::start_container() {
-  const Machine container = attach("port", "172.17.0");
+WorldHost NetworkWorld::start_container() {
+  const WorldHost container = attach("port", "172.17.0");
   host_.run(R"(
     ip address flush dev port; ip link add docker0 up type bridge; ip link set port master docker0
     ip address add 172.17.0.1/24 dev docker0; echo 1 > /proc/sys/net/ipv4/ip_forward

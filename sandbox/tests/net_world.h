@@ -17,7 +17,7 @@ inline constexpr const char* kHost = "192.0.2.1";         // the stand-in host's
 inline constexpr const char* kFarServer = "203.0.113.9";  // beyond its router
 
 // Socket calls as some machine makes them.
-struct Machine {
+struct WorldHost {
   int network_namespace = -1;
   decltype(&::connect) connect = ::connect;
   decltype(&::send) send = ::send;
@@ -36,12 +36,12 @@ struct Machine {
 
 // Listens on TCP and UDP.
 struct Service {
-  Service(const Machine& machine, const std::string& address, int number);
+  Service(const WorldHost& machine, const std::string& address, int number);
 
   Fd accept() const;
   // A full exchange with this very service, at the address that the client knows it by.
-  bool answers_tcp(const Machine& client, const std::string& address) const;
-  bool answers_udp(const Machine& client, const std::string& address) const;
+  bool answers_tcp(const WorldHost& client, const std::string& address) const;
+  bool answers_udp(const WorldHost& client, const std::string& address) const;
 
   int port;
   Fd tcp;
@@ -50,7 +50,7 @@ struct Service {
 
 // Plays a guest. On a tap it is this kernel's network stack in a namespace of its own; in user mode it makes the calls
 // that libslirp would, through the guard.
-class PlayedGuest : public Machine {
+class PlayedGuest : public WorldHost {
  public:
   explicit PlayedGuest(const NetworkPlug& plug, const std::string& address = "198.18.7.7");
   ~PlayedGuest();
@@ -71,14 +71,14 @@ class NetworkWorld : public testing::Test {
 
   std::unique_ptr<Network> open(const NetworkOptions& options, const std::string& server = "a") const;
   // A machine behind the host's link `link`. The host is SUBNET.1 and it is SUBNET.2.
-  Machine attach(const std::string& link, const std::string& subnet);
+  WorldHost attach(const std::string& link, const std::string& subnet);
   // A container behind a bridge, at 172.17.0.2, whose port 80 the host publishes as 8080.
-  Machine start_container();
+  WorldHost start_container();
   void use_resolver(const std::string& address) const;
 
   std::filesystem::path folder_;
-  Machine host_;
-  Machine internet_;
+  WorldHost host_;
+  WorldHost internet_;
 
  private:
   std::vector<Fd> namespaces_;

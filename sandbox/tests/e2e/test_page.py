@@ -4,6 +4,7 @@ import base64
 import contextlib
 import http.server
 import json
+import shutil
 import threading
 import types
 import urllib.parse
@@ -13,7 +14,7 @@ import pytest
 from browser import Browser
 from e2b import CommandExitException
 from fleet import Fleet
-from harness import PATIENCE_S, background, eventually, output
+from harness import PATIENCE_S, Server, background, eventually, output
 from image_building import busybox_entries, write_layout
 from selenium.webdriver.common.keys import Keys
 
@@ -25,6 +26,15 @@ def browser():
     chromium = Browser()
     yield chromium
     chromium.driver.quit()
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """It makes no links: Chromium would take each for a change of network, and drop its requests."""
+    own = Server(tmp_path_factory.mktemp("page") / "state", "--network", "user").start()
+    yield own
+    own.close()
+    shutil.rmtree(own.state)
 
 
 @pytest.fixture(scope="module")

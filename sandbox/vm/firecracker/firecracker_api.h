@@ -33,7 +33,7 @@ class FirecrackerApi {
  public:
   // A request is given up, though Firecracker may still carry it out, once `stalled` is true.
   FirecrackerApi(const Jail& jail, FirecrackerRelease release, std::function<bool()> stalled)
-      : jail_(jail), release_(release), stalled_(std::move(stalled)) {}
+      : jail_(jail), release_(std::move(release)), stalled_(std::move(stalled)) {}
 
   bool listens() const;
   void boot(const Shape& shape, bool with_disk) const;  // without a disk it is a trial, whose kernel says more

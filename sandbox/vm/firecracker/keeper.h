@@ -9,9 +9,9 @@ namespace tercet::sandbox {
 // The keeper's descriptors, after the standard three.
 enum KeeperFd : std::uint8_t {
   kKeeperProgram = 3,
-  kKeeperSocket,  // gets the VMM's process id as one packet, and then sends parcels
-  kKeptJail,      // the jail's file system, mounted nowhere
-  kKeeperTether,  // in a fleet
+  kKeeperSocket = 4,  // gets the VMM's process id as one packet, and then sends parcels
+  kKeptJail = 5,      // the jail's file system, mounted nowhere
+  kKeeperTether = 6,  // in a fleet
   // A parcel with one of these labels is kept under that number. A served file's journal follows its device.
   kKeptDisk = 16,
   kKeptChanges = 18,
