@@ -117,28 +117,36 @@ class Manager::Parts {
     info.traffic_token = to_hex(random_bytes(32));
     info.crashes = 0;
     SandboxRecord record{.info = info, .head = origin.id, .never_saved = never_saved, .address = next_address()};
-    // A fork goes where its first request finds room. Other new sandboxes have been sent here for the room.
-    if (SharedCatalog* fleet = services.options.fleet;
-        fleet != nullptr && !never_saved && !services.admission.has_room({info.shape}) && fleet->has_room_elsewhere()) {
-      record.info.started_at = std::chrono::system_clock::now();
-      record.info.ends_at = record.info.started_at + info.timeout;
-      record.info.member.clear();
-      fleet->put_unowned(record, origin);
-      return record.info;
+    // Other new sandboxes than forks have been sent here for the room.
+    SharedCatalog* fleet = services.options.fleet;
+    if (fleet == nullptr || never_saved || !fleet->has_room_elsewhere()) return start_here(std::move(record), origin);
+    try {
+      if (services.admission.has_room({info.shape})) return start_here(record, origin);
+    } catch (const Error& error) {
+      if (error.fault() != Fault::busy) throw;
     }
+    record.info.started_at = std::chrono::system_clock::now();
+    record.info.ends_at = record.info.started_at + info.timeout;
+    record.info.member.clear();
+    fleet->put_unowned(record, origin);
+    return record.info;
+  }
+
+  SandboxInfo start_here(SandboxRecord record, const StoredSnapshot& origin) {
+    const std::string id = record.info.id;
     const auto sandbox = std::make_shared<Sandbox>(services, std::move(record));
     std::unique_lock lock(mutex_);
-    starting_[info.id] = sandbox;
+    starting_[id] = sandbox;
     lock.unlock();
     try {
       sandbox->start(origin);
     } catch (...) {
       lock.lock();
-      starting_.erase(info.id);
+      starting_.erase(id);
       throw;
     }
     lock.lock();
-    sandboxes_.insert(starting_.extract(info.id));
+    sandboxes_.insert(starting_.extract(id));
     return sandbox->info();
   }
 

@@ -45,7 +45,7 @@ def test_a_full_member_leaves_new_forked_and_resumed_sandboxes_to_another(fleet,
         return tight.request("POST", "/sandboxes", {"templateID": "base"}, CHOSEN)[0] == 429
 
     eventually(is_full)
-    assert paused.connect().files.read("/note") == "kept"
+    assert tight.connect(paused.sandbox_id).files.read("/note") == "kept"
     assert fleet.owner(paused.sandbox_id) == roomy
     assert fleet.owner(tight.create().sandbox_id) == roomy
 
