@@ -109,6 +109,7 @@ def test_a_full_server_refuses_every_kind_of_start_and_loses_nothing(start_serve
     assert output(paused, "cat /dev/shm/mark") == "kept"
 
 
+@pytest.mark.long
 def test_a_burst_queues_until_there_is_room_and_none_of_it_fails(start_server):
     server = start_server("--memory-budget", 128, "--admission-wait", 300)
 
@@ -124,6 +125,7 @@ def test_a_burst_queues_until_there_is_room_and_none_of_it_fails(start_server):
     assert (metric(server, "waiting"), metric(server, "memory_used_bytes")) == (0, 0)
 
 
+@pytest.mark.long
 def test_guests_that_outgrow_the_budget_together_all_finish_whole(start_server):
     server = start_server("--memory-budget", 200, "--admission-wait", 300)
     sandboxes = [server.create() for _ in range(3)]

@@ -74,6 +74,7 @@ def test_drives_go_with_forks_snapshots_and_pauses(server, corpus):
     Sandbox.delete_snapshot(snapshot, **server.options)
 
 
+@pytest.mark.long
 def test_sandboxes_share_an_image_and_keep_their_drives_when_the_server_is_killed(start_server, corpus):
     own = start_server("--local-images")
 
@@ -91,6 +92,7 @@ def test_sandboxes_share_an_image_and_keep_their_drives_when_the_server_is_kille
     assert output(sandbox, "wc -c < <(cat /mnt/corpus/bulk)") == str(BULK_BYTES)
 
 
+@pytest.mark.long
 def test_a_registry_is_not_asked_again_for_each_sandbox(server, corpus, tmp_path):
     with running_registry(tmp_path) as registry:
         copy_image(corpus["image"], f"docker://{registry}/corpus:v1")
@@ -115,6 +117,7 @@ def test_a_drive_that_cannot_be_mounted_leaves_no_sandbox(server, corpus):
     assert not Sandbox.list(SandboxQuery(metadata=mark), **server.options).next_items()
 
 
+@pytest.mark.long
 def test_the_command_attaches_drives_and_sets_rules(server, corpus):
     flags = ["--drive", f"path=/data,image={corpus['image']},subpath=set,size=16", "--allow-out", "a.test"]
     made = server.cli("create", "--no-outbound", *flags, "base")
