@@ -1,10 +1,10 @@
 #pragma once
 
-#include <algorithm>
 #include <atomic>
+#include <cstddef>
 #include <functional>
-#include <future>
-#include <vector>
+
+#include "os/parallel.h"
 
 namespace tercet::sandbox {
 
@@ -12,20 +12,16 @@ namespace tercet::sandbox {
 // none starts after one has failed, since each would wait as long again.
 inline void transfer_in_parallel(std::size_t count, const std::function<void(std::size_t)>& task,
                                  std::size_t most_at_once = 8) {
-  std::atomic<std::size_t> next = 0;
-  const auto work = [&] {
+  std::atomic<bool> failed = false;
+  const auto unless_failed = [&](std::size_t index) {
     try {
-      for (std::size_t index = next++; index < count; index = next++) task(index);
+      if (!failed) task(index);
     } catch (...) {
-      next = count;
+      failed = true;
       throw;
     }
   };
-  std::vector<std::future<void>> others;
-  for (std::size_t i = 1; i < std::min(count, most_at_once); ++i)
-    others.push_back(std::async(std::launch::async, work));
-  work();
-  for (std::future<void>& other : others) other.get();
+  for_each_in_parallel(count, unless_failed, most_at_once);
 }
 
 }  // namespace tercet::sandbox
