@@ -1,4 +1,6 @@
 // How a sandbox passes from one server to the next, on this host or in a fleet.
+#include <csignal>
+
 #include "manager/sandbox.h"
 #include "vm/machine_folder.h"
 
@@ -47,8 +49,10 @@ void Sandbox::abandon() {
   std::unique_lock lock(state_);
   const std::string machine = record_.machine;
   lock.unlock();
-  if (auto occupant = machine.empty() ? std::nullopt : occupant_of(services_.options.state / "machines" / machine))
-    occupant->process.kill();
+  if (auto occupant = machine.empty() ? std::nullopt : occupant_of(services_.options.state / "machines" / machine)) {
+    occupant->process.signal(SIGKILL);
+    occupant->process.release();  // its machine waits for the end, which for Firecracker needs more than the signal
+  }
   const std::scoped_lock turn(turn_);
   leave();
 }
