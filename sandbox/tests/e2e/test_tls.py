@@ -77,6 +77,15 @@ def test_the_sdk_the_command_and_a_websocket_work(secure, trust, tmp_path):
         assert peer.recv(120) == "hello"
 
 
+def test_the_server_is_silent_until_it_is_asked(secure, trust):
+    """A ticket that arrives while the first request is written breaks the WebSocket client above."""
+    with trust.wrap_socket(socket.create_connection(("127.0.0.1", secure.port)), server_hostname="localhost") as tls:
+        tls.sendall(b"GET /health HTTP/1.1\r\n\r\n")
+        assert tls.recv(12) == b"HTTP/1.1 200"
+        assert tls.version() == "TLSv1.3"
+        assert not tls.session.has_ticket
+
+
 def test_a_client_that_is_set_up_wrongly_learns_why(secure, monkeypatch):
     reply = httpx.get(f"http://127.0.0.1:{secure.port}/health")
     assert reply.status_code == 400
