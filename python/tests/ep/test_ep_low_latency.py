@@ -241,6 +241,8 @@ def be_left_in_the_first_of_two(rank, backend):
         with decoding:
             layer(*inputs)
     if rank == 0:
+        for decoder in layer._decoders:
+            decoder.channel.transport._timeout = 1.0  # rank 1 never comes
         with decodings[0], pytest.raises(ep.CommunicationError):
             layer(*inputs)
         with pytest.raises(ep.CommunicationError, match="rank 1"):
