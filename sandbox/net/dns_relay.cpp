@@ -1,12 +1,10 @@
 #include "net/dns_relay.h"
 
 #include <arpa/inet.h>
-#include <netdb.h>
 #include <poll.h>
 
 #include <algorithm>
 #include <cerrno>
-#include <cstring>
 #include <vector>
 
 #include "common/error.h"
@@ -37,12 +35,7 @@ bool pass_on(const Fd& from, const Fd& to, std::string& buffer) {
 }  // namespace
 
 DnsRelay::DnsRelay(const std::string& resolver) : udp_(relay_socket(SOCK_DGRAM)), tcp_(relay_socket(SOCK_STREAM)) {
-  const addrinfo numeric{.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV};
-  addrinfo* found = nullptr;
-  if (getaddrinfo(resolver.c_str(), "53", &numeric, &found) != 0)
-    throw Error(Fault::invalid, "cannot use the name server " + resolver + " of /etc/resolv.conf");
-  std::memcpy(&resolver_, found->ai_addr, found->ai_addrlen);
-  freeaddrinfo(found);
+  resolver_ = name_server_address(resolver);
   thread_ = std::jthread([this](const std::stop_token& stop) { serve(stop); });
 }
 

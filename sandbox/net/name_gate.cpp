@@ -1,6 +1,5 @@
 #include "net/name_gate.h"
 
-#include <netdb.h>
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <spdlog/spdlog.h>
@@ -222,14 +221,10 @@ std::string NameGate::receive_dns_over_tcp(const Fd& from, Deadline deadline) co
 }
 
 Fd NameGate::connect_to_resolver(int type) const {
-  const addrinfo numeric{.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV};
-  addrinfo* found = nullptr;
-  if (getaddrinfo((in_slot_ ? dotted(kSlotResolver) : host_resolver()).c_str(), "53", &numeric, &found) != 0)
-    throw Error(Fault::invalid, "cannot use the name server of /etc/resolv.conf");
-  const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> resolver(found, freeaddrinfo);
-  Fd made = in_slot_ ? open_socket(type) : Fd(socket(resolver->ai_family, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  const sockaddr_storage resolver = name_server_address(in_slot_ ? dotted(kSlotResolver) : host_resolver());
+  Fd made = in_slot_ ? open_socket(type) : Fd(socket(resolver.ss_family, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
   checked(made.get(), "open a socket for domain rules");
-  if (connect(made.get(), resolver->ai_addr, resolver->ai_addrlen) < 0 && errno != EINPROGRESS)
+  if (connect(made.get(), reinterpret_cast<const sockaddr*>(&resolver), sizeof resolver) < 0 && errno != EINPROGRESS)
     throw_errno("reach the name server");
   return made;
 }

@@ -1,7 +1,9 @@
 #include "net/resolver.h"
 
 #include <arpa/inet.h>
+#include <netdb.h>
 
+#include <cstring>
 #include <fstream>
 #include <sstream>
 
@@ -30,6 +32,17 @@ std::string host_resolver() {
   std::ostringstream contents;
   contents << std::ifstream("/etc/resolv.conf").rdbuf();
   return choose_resolver(contents.str());
+}
+
+sockaddr_storage name_server_address(const std::string& resolver) {
+  const addrinfo numeric{.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV};
+  addrinfo* found = nullptr;
+  if (getaddrinfo(resolver.c_str(), "53", &numeric, &found) != 0)
+    throw Error(Fault::invalid, "cannot use the name server " + resolver + " of /etc/resolv.conf");
+  sockaddr_storage address{};
+  std::memcpy(&address, found->ai_addr, found->ai_addrlen);
+  freeaddrinfo(found);
+  return address;
 }
 
 std::optional<Ipv4> parse_ipv4(const std::string& text) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/socket.h>
+
 #include <optional>
 #include <string>
 #include <string_view>
@@ -13,6 +15,7 @@ namespace tercet::sandbox {
 // loopback, as for the C library.
 std::string choose_resolver(std::string_view resolv_conf);
 std::string host_resolver();
+sockaddr_storage name_server_address(const std::string& resolver);
 
 std::optional<Ipv4> parse_ipv4(const std::string& text);
 std::string dotted(Ipv4 address);
