@@ -80,8 +80,14 @@ int Api::serve_control(HttpExchange& exchange, std::string& operation) {
     return answer_control(call, *match.route);
   };
   const std::string_view pattern = match.route->pattern;
-  if (pattern.find("/sandboxes/{id}") != std::string_view::npos)
-    return forwarding.to_owner(call.id, asked == "resume" || asked == "connect", here);
+  try {
+    if (pattern.find("/sandboxes/{id}") != std::string_view::npos)
+      return forwarding.to_owner(call.id, asked == "resume" || asked == "connect", here);
+  } catch (const Error& error) {
+    if (asked != "kill" || error.fault() != Fault::corrupt || !fleet_->remove_if_damaged(call.id)) throw;
+    exchange.respond(204, {});
+    return 204;
+  }
   if (pattern.find("{build}") != std::string_view::npos || pattern.find("{member}") != std::string_view::npos)
     return forwarding.to_member(call.item.substr(call.item.rfind('-') + 1), here);  // a build's id ends with it
   const std::string key = request.headers.get("Idempotency-Key");
@@ -124,7 +130,7 @@ int Api::route_to_guest(HttpExchange& exchange, GuestAddress address, std::strin
 }
 
 int Api::serve_guest(HttpExchange& exchange, const GuestAddress& address) {
-  const GuestLease guest = admit_to_guest(exchange.request(), address);
+  const GuestLease guest = admit_to_guest(exchange, address);
   if (address.port == kEnvdPort) {
     serve_envd(exchange, guest);
   } else {
@@ -146,7 +152,8 @@ std::string Api::find_signer(const HttpRequest& request) const {
 }
 
 // Tokens are checked first, so that a stranger cannot wake a paused sandbox.
-GuestLease Api::admit_to_guest(const HttpRequest& request, const GuestAddress& address) {
+GuestLease Api::admit_to_guest(const HttpExchange& exchange, const GuestAddress& address) {
+  const HttpRequest& request = exchange.request();
   try {
     const SandboxInfo sandbox = manager_.get(address.sandbox_id);
     if (address.port == kEnvdPort) {
@@ -155,7 +162,7 @@ GuestLease Api::admit_to_guest(const HttpRequest& request, const GuestAddress& a
                !same_secret(request.headers.get("E2b-Traffic-Access-Token"), sandbox.traffic_token)) {
       throw HttpError(403, "the sandbox's traffic token is missing or wrong (E2b-Traffic-Access-Token)");
     }
-    return manager_.guest(sandbox.id);
+    return manager_.guest(sandbox.id, while_client_waits(exchange));
   } catch (const Moved&) {
     throw;
   } catch (const Error& error) {

@@ -24,7 +24,7 @@ class Api {
   int route_to_guest(HttpExchange& exchange, GuestAddress address, std::string& operation);
   int serve_guest(HttpExchange& exchange, const GuestAddress& address);
   std::string find_signer(const HttpRequest& request) const;
-  GuestLease admit_to_guest(const HttpRequest& request, const GuestAddress& address);
+  GuestLease admit_to_guest(const HttpExchange& exchange, const GuestAddress& address);
 
   Manager& manager_;
   ApiOptions options_;

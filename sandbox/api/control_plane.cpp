@@ -34,7 +34,8 @@ std::string resolve_template_name(const Manager& manager, const std::string& nam
 
 Reply create_here(const ControlCall& call, CreateRequest request) {
   request.options.template_name = resolve_template_name(call.manager, request.options.template_name);
-  const SandboxInfo sandbox = call.manager.create(request.options, request.timeout, request.drives);
+  const SandboxInfo sandbox =
+      call.manager.create(request.options, request.timeout, request.drives, while_client_waits(call.exchange));
   try {
     request.size.check(sandbox.shape);
   } catch (const HttpError&) {
@@ -99,7 +100,7 @@ Reply connect_sandbox(const ControlCall& call) {
   request.size.check(before.shape);
   if (request.auto_pause.value_or(false) && before.options.on_timeout == OnTimeout::kill)
     throw HttpError(400, "autoPause is not supported here: set it when the sandbox is created", "not_supported");
-  const bool resumed = call.manager.resume(call.id, request.timeout);
+  const bool resumed = call.manager.resume(call.id, request.timeout, while_client_waits(call.exchange));
   if (resumed && !request.keep_memory) {
     call.manager.pause(call.id, false);
     call.manager.resume(call.id, request.timeout);
@@ -114,7 +115,8 @@ Reply resume_sandbox(const ControlCall& call) {
 
 Reply fork_sandbox(const ControlCall& call) {
   const ForkRequest request = parse_fork_request(call.body);
-  const ForkReport report = call.manager.fork(call.id, request.count, request.timeout);
+  const ForkReport report =
+      call.manager.fork(call.id, request.count, request.timeout, while_client_waits(call.exchange));
   return {201, fork_reply(report, call.domain()), report_stall(call, "fork", report.stall)};
 }
 

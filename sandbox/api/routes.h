@@ -29,6 +29,10 @@ struct ControlCall {
   Reply place(const std::string& origin, const std::function<Reply()>& here) const;
 };
 
+inline StillWanted while_client_waits(const HttpExchange& exchange) {
+  return [&exchange] { return !exchange.client_gone(); };
+}
+
 struct Route {
   std::string_view method;
   std::string_view pattern;

@@ -7,7 +7,7 @@
 namespace tercet::sandbox {
 
 bool Custody::take_seen(const std::string& id, const Etcd::Entry& seen) {
-  SandboxRecord record = SandboxEntry::decode(seen).to_record();
+  SandboxRecord record = SandboxEntry::record_in(seen);
   const std::shared_lock acquiring(catalog_.acquiring());
   if (!catalog_.take(id, seen)) return false;
   try {
@@ -23,7 +23,7 @@ bool Custody::take(const std::string& id) {
   const std::scoped_lock turn(turn_for(id));
   if (manager_.holds(id)) return true;
   const Etcd::Entry seen = catalog_.look_up(id);
-  const bool would_go_back = !SandboxEntry::decode(seen).to_record().machine.empty();
+  const bool would_go_back = !SandboxEntry::record_in(seen).machine.empty();
   return (would_go_back ? membership_.is_settled() : membership_.is_sure()) && take_seen(id, seen);
 }
 

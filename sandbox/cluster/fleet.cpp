@@ -10,6 +10,7 @@
 #include "cluster/steward.h"
 #include "cluster/warmth.h"
 #include "manager/services.h"
+#include "os/cores.h"
 #include "os/tcp_socket.h"
 
 namespace tercet::sandbox {
@@ -43,7 +44,7 @@ Member describe_server(const Manager& manager) {
           .requirements = status.requirements,
           .shape = manager.options().shape,
           .state = MemberState::up,
-          .cpus = static_cast<int>(std::thread::hardware_concurrency()),
+          .cpus = static_cast<int>(usable_cores()),
           .running = status.running,
           .paused = status.paused,
           .memory_mib = status.memory_bytes / kMiB,
@@ -193,6 +194,8 @@ Whereabouts Fleet::locate(const std::string& sandbox, bool trust_memory, bool is
   }
   return {parts.custody->take(sandbox) ? Kind::here : Kind::unsettled};
 }
+
+bool Fleet::remove_if_damaged(const std::string& sandbox) { return parts_->catalog.remove_if_damaged(sandbox); }
 
 bool Fleet::make_way(const std::string& sandbox) {
   Manager& manager = *parts_->manager;

@@ -52,6 +52,7 @@ class Fleet {
 
   // Fault::not_found if no member has it. `trust_memory` spares etcd, at the risk of naming a former owner.
   Whereabouts locate(const std::string& sandbox, bool trust_memory, bool is_heir);
+  bool remove_if_damaged(const std::string& sandbox);
   // Leaves a sandbox without a machine to the others, if they have room for it and this member has none.
   bool make_way(const std::string& sandbox);
   // For a new sandbox, the best first. A repeat goes where the request with its key went, unless that was refused.

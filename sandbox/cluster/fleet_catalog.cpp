@@ -20,9 +20,9 @@ std::string ending_key(const std::string& id) { return "endings/" + id; }
 }
 
 std::optional<SandboxRecord> intact_record(const Etcd::Entry& stored) try {
-  return SandboxEntry::decode(stored).to_record();
+  return SandboxEntry::record_in(stored);
 } catch (const std::exception& error) {
-  spdlog::error("cannot read {} in etcd: {}", stored.key, error.what());
+  spdlog::error("{}", error.what());
   return std::nullopt;
 }
 
@@ -225,6 +225,14 @@ Etcd::Entry FleetCatalog::look_up(const std::string& id) {
     if (const auto& told = found.at(1)) ending = told->value;
   }
   throw Error(Fault::not_found, ending);
+}
+
+bool FleetCatalog::remove_if_damaged(const std::string& id) {
+  const Etcd::Entry seen = look_up(id);
+  if (intact_record(seen)) return false;
+  std::vector erasures{Etcd::erase(seen.key), Etcd::erase(wards_of(kNobody) + id)};
+  for (const Member& member : membership_.members()) erasures.push_back(Etcd::erase(wards_of(member.id) + id));
+  return etcd_.transact({Etcd::unchanged(seen.key, seen.revision)}, erasures).held;
 }
 
 bool FleetCatalog::take(const std::string& id, const Etcd::Entry& seen) {

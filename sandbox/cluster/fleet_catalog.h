@@ -41,6 +41,7 @@ class FleetCatalog final : public SharedCatalog {
 
   // Fault::not_found says how it ended, if that is known.
   Etcd::Entry look_up(const std::string& id);
+  bool remove_if_damaged(const std::string& id);  // whoever's it is, since no member can take it
   // Makes the sandbox this member's in a new epoch. False if it has changed since, or another owner has a lease.
   bool take(const std::string& id, const Etcd::Entry& seen);
   void forget(const std::string& id);

@@ -23,9 +23,9 @@ struct SandboxEntry {
   std::string head;
   std::string record;
 
-  static SandboxEntry decode(const Etcd::Entry& stored);  // Fault::corrupt
+  static SandboxEntry decode(const Etcd::Entry& stored);      // Fault::corrupt
+  static SandboxRecord record_in(const Etcd::Entry& stored);  // the same
   std::string encode() const;
-  SandboxRecord to_record() const;
   // That the stored entry has this one's epoch and an earlier generation.
   std::vector<Etcd::Condition> follows_stored(const std::string& id) const;
 };

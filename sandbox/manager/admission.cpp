@@ -1,12 +1,12 @@
 #include "manager/admission.h"
 
-#include <sched.h>
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
 #include <vector>
 
 #include "common/error.h"
+#include "os/cores.h"
 #include "os/nap.h"
 
 namespace tercet::sandbox {
@@ -28,11 +28,6 @@ std::uint64_t budget_within(std::uint64_t asked, std::uint64_t total) {
   const std::uint64_t most = total - host_reserve(total);
   if (asked > most) spdlog::warn("the memory budget is {} MiB, which is all that this host can spare", most / kMiB);
   return asked == 0 ? most : std::min(asked, most);
-}
-
-unsigned usable_cores() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : std::thread::hardware_concurrency();
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 
 #include "common/encoding.h"
 #include "manager/assembly.h"
+#include "os/cores.h"
 
 namespace tercet::sandbox {
 namespace {
@@ -124,8 +125,7 @@ bool Builder::start(const std::string& template_id, const std::string& build_id,
     throw Error(Fault::conflict, "build " + build_id + " has been started already");
   const auto is_building = [](const auto& other) { return other->report.state == BuildState::building; };
   if (std::cmp_greater_equal(std::ranges::count_if(jobs_, is_building), kMaxQueuedBuilds)) return false;
-  if (workers_.size() < std::clamp(std::thread::hardware_concurrency(), 4U, 64U))
-    workers_.emplace_back([this] { work(); });
+  if (workers_.size() < std::clamp(usable_cores(), 4U, 64U)) workers_.emplace_back([this] { work(); });
   job->recipe = std::move(recipe);
   job->report.state = BuildState::building;
   queue_.push_back(job);

@@ -111,7 +111,7 @@ class Manager::Parts {
   }
 
   // Gives `info` an identity of its own, and runs it.
-  SandboxInfo start(SandboxInfo info, const StoredSnapshot& origin, bool never_saved) {
+  SandboxInfo start(SandboxInfo info, const StoredSnapshot& origin, bool never_saved, const StillWanted& wanted) {
     info.id = new_id('i');
     info.access_token = to_hex(random_bytes(32));
     info.traffic_token = to_hex(random_bytes(32));
@@ -119,9 +119,10 @@ class Manager::Parts {
     SandboxRecord record{.info = info, .head = origin.id, .never_saved = never_saved, .address = next_address()};
     // Other new sandboxes than forks have been sent here for the room.
     SharedCatalog* fleet = services.options.fleet;
-    if (fleet == nullptr || never_saved || !fleet->has_room_elsewhere()) return start_here(std::move(record), origin);
+    if (fleet == nullptr || never_saved || !fleet->has_room_elsewhere())
+      return start_here(std::move(record), origin, wanted);
     try {
-      if (services.admission.has_room({info.shape})) return start_here(record, origin);
+      if (services.admission.has_room({info.shape})) return start_here(record, origin, wanted);
     } catch (const Error& error) {
       if (error.fault() != Fault::busy) throw;
     }
@@ -132,14 +133,14 @@ class Manager::Parts {
     return record.info;
   }
 
-  SandboxInfo start_here(SandboxRecord record, const StoredSnapshot& origin) {
+  SandboxInfo start_here(SandboxRecord record, const StoredSnapshot& origin, const StillWanted& wanted) {
     const std::string id = record.info.id;
     const auto sandbox = std::make_shared<Sandbox>(services, std::move(record));
     std::unique_lock lock(mutex_);
     starting_[id] = sandbox;
     lock.unlock();
     try {
-      sandbox->start(origin);
+      sandbox->start(origin, wanted);
     } catch (...) {
       lock.lock();
       starting_.erase(id);
@@ -199,9 +200,10 @@ const std::string& Manager::origin_name(const SandboxOptions& options) const {
   return !key.empty() && named_image != options.metadata.end() ? named_image->second : options.template_name;
 }
 
-SandboxInfo Manager::create(const SandboxOptions& options, std::chrono::seconds timeout, const DriveOrders& drives) {
+SandboxInfo Manager::create(const SandboxOptions& options, std::chrono::seconds timeout, const DriveOrders& drives,
+                            const StillWanted& wanted) {
   Drives added(parts_->services, parts_->templates, drives);
-  SandboxInfo sandbox = start_from_source(options, timeout, added);
+  SandboxInfo sandbox = start_from_source(options, timeout, added, wanted);
   try {
     if (!added.empty()) added.mount(guest(sandbox.id));
   } catch (const std::exception&) {
@@ -211,7 +213,8 @@ SandboxInfo Manager::create(const SandboxOptions& options, std::chrono::seconds 
   return sandbox;
 }
 
-SandboxInfo Manager::start_from_source(const SandboxOptions& options, std::chrono::seconds timeout, Drives& drives) {
+SandboxInfo Manager::start_from_source(const SandboxOptions& options, std::chrono::seconds timeout, Drives& drives,
+                                       const StillWanted& wanted) {
   Services& services = parts_->services;
   const std::string name = parts_->builder.entry_name(origin_name(options));
   SourceRecord source = parts_->templates.resolve(name);
@@ -223,7 +226,7 @@ SandboxInfo Manager::start_from_source(const SandboxOptions& options, std::chron
                             .defaults = source.defaults,
                             .timeout = timeout,
                             .ancestors = descend_from(source.info.template_id(), source.info.ancestors)},
-                           drives.added_to(services.catalog.open(source.snapshot, services.store)), true);
+                           drives.added_to(services.catalog.open(source.snapshot, services.store)), true, wanted);
     } catch (const Error& error) {
       if (error.fault() != Fault::not_found && error.fault() != Fault::corrupt) throw;
       SourceRecord latest = parts_->templates.resolve(name);  // the name may just have moved
@@ -255,9 +258,11 @@ void Manager::set_timeout(const std::string& id, std::chrono::seconds timeout) {
 }
 void Manager::set_outbound(const std::string& id, const OutboundRules& rules) { parts_->find(id)->set_outbound(rules); }
 bool Manager::pause(const std::string& id, bool keep_memory) { return parts_->find(id)->pause(keep_memory); }
-bool Manager::resume(const std::string& id, std::chrono::seconds timeout) { return parts_->find(id)->resume(timeout); }
+bool Manager::resume(const std::string& id, std::chrono::seconds timeout, const StillWanted& wanted) {
+  return parts_->find(id)->resume(timeout, wanted);
+}
 
-ForkReport Manager::fork(const std::string& id, int count, std::chrono::seconds timeout) {
+ForkReport Manager::fork(const std::string& id, int count, std::chrono::seconds timeout, const StillWanted& wanted) {
   const std::shared_ptr<Sandbox> original = parts_->find(id);
   const SparePool::Restoring restoring(*parts_->services.spares);
   const Sandbox::Checkpoint checkpoint = original->checkpoint(nullptr);
@@ -271,7 +276,7 @@ ForkReport Manager::fork(const std::string& id, int count, std::chrono::seconds 
     try {
       // Or each would wait in vain, one after the other.
       if (refused > 0) throw Error(Fault::busy, "the server has no memory for another fork");
-      report.forks[i] = parts_->start(model, checkpoint.snapshot, false);
+      report.forks[i] = parts_->start(model, checkpoint.snapshot, false, wanted);
     } catch (const Error& error) {
       if (error.fault() == Fault::busy) ++refused;
       report.forks[i] = error;
@@ -327,7 +332,7 @@ SnapshotInfo Manager::build_template(const std::string& name, const std::string&
 
 Builder& Manager::builder() { return parts_->builder; }
 
-GuestLease Manager::guest(const std::string& id) { return parts_->find(id)->lease(); }
+GuestLease Manager::guest(const std::string& id, const StillWanted& wanted) { return parts_->find(id)->lease(wanted); }
 std::vector<UsageSample> Manager::usage(const std::string& id) { return parts_->find(id)->usage(); }
 std::string Manager::console(const std::string& id) const { return parts_->find(id)->console(); }
 std::shared_ptr<const OutputLog> Manager::output(const std::string& id) const { return parts_->find(id)->output(); }
@@ -362,7 +367,7 @@ ManagerStatus Manager::status() const {
                        .used_memory_bytes = room.used,
                        .free_memory_bytes = room.free,
                        .waiting = room.waiting};
-  for (const SandboxInfo& sandbox : list_own()) ++(sandbox.paused ? status.paused : status.running);
+  for (const auto& sandbox : parts_->roll()) ++(sandbox->paused() ? status.paused : status.running);
   return status;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -51,6 +52,9 @@ struct Moved : Error {
 
 // When a sandbox may be left to another member.
 enum class Departure : std::uint8_t { if_stopped, if_idle, now };
+
+// Whether the caller still waits. It is asked while a guest queues to start, which is given up otherwise.
+using StillWanted = std::function<bool()>;
 
 // A running guest. Its sandbox is not idle while this lives.
 struct GuestLease {
@@ -109,7 +113,8 @@ class Manager {
   bool stop();
 
   const std::string& origin_name(const SandboxOptions& options) const;  // what create() would start from
-  SandboxInfo create(const SandboxOptions& options, std::chrono::seconds timeout, const DriveOrders& drives = {});
+  SandboxInfo create(const SandboxOptions& options, std::chrono::seconds timeout, const DriveOrders& drives = {},
+                     const StillWanted& wanted = {});
   SandboxInfo get(const std::string& id) const;
   std::vector<SandboxInfo> list() const;  // in a fleet, of every member
   std::vector<SandboxInfo> list_own() const;
@@ -120,8 +125,8 @@ class Manager {
   // Durable on return. False if it was paused already. Without memory, it boots afresh from its disk on resume.
   bool pause(const std::string& id, bool keep_memory = true);
   // False if it was running already; then the timeout is only ever extended.
-  bool resume(const std::string& id, std::chrono::seconds timeout);
-  ForkReport fork(const std::string& id, int count, std::chrono::seconds timeout);
+  bool resume(const std::string& id, std::chrono::seconds timeout, const StillWanted& wanted = {});
+  ForkReport fork(const std::string& id, int count, std::chrono::seconds timeout, const StillWanted& wanted = {});
 
   // Durable on return. A name that is in use moves to the new snapshot.
   SnapshotReport snapshot(const std::string& id, const std::string& name = "");
@@ -134,7 +139,7 @@ class Manager {
   Builder& builder();  // makes templates from recipes
 
   // Resumes the sandbox if it may do so by itself; otherwise a paused one is Fault::conflict.
-  GuestLease guest(const std::string& id);
+  GuestLease guest(const std::string& id, const StillWanted& wanted = {});
   std::vector<UsageSample> usage(const std::string& id);  // oldest first
   std::string console(const std::string& id) const;       // the end of the guest kernel's log
   std::shared_ptr<const OutputLog> output(const std::string& id) const;
@@ -152,7 +157,8 @@ class Manager {
   const ManagerOptions& options() const;
 
  private:
-  SandboxInfo start_from_source(const SandboxOptions& options, std::chrono::seconds timeout, Drives& drives);
+  SandboxInfo start_from_source(const SandboxOptions& options, std::chrono::seconds timeout, Drives& drives,
+                                const StillWanted& wanted);
 
   class Parts;
   std::unique_ptr<Parts> parts_;

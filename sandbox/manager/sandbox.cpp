@@ -29,6 +29,11 @@ SandboxInfo Sandbox::info() const {
   return info;
 }
 
+bool Sandbox::paused() const {
+  const std::scoped_lock lock(state_);
+  return record_.phase != Phase::running;
+}
+
 bool Sandbox::removed() const {
   const std::scoped_lock lock(state_);
   return removed_;
@@ -82,11 +87,13 @@ GuestIdentity Sandbox::identity() const {
 
 // Gives it a machine that goes on from `head`. If that fails, nothing has changed. A timeout counts from when the
 // guest answers; without one, the one that is running stays.
-void Sandbox::run(const StoredSnapshot& head, std::optional<seconds> timeout, Patience patience) {
+void Sandbox::run(const StoredSnapshot& head, std::optional<seconds> timeout, Patience patience,
+                  const StillWanted& wanted) {
   const bool returns = record_.generation > 0 && record_.phase == Phase::running;
   auto tenancy = services_.admission.enter({head.contents.shape, patience, !head.contents.has_memory(), returns}, [&] {
     require_lease();
     if (link_->closed()) throw not_found();  // it is being removed
+    if (wanted && !wanted()) throw Error(Fault::busy, "the request ended while its guest queued to start");
   });
   const SparePool::Restoring restoring(*services_.spares);
   const auto streams = std::exchange(link_matches_head_, false) ? GuestLink::Streams::keep : GuestLink::Streams::reset;
@@ -122,13 +129,13 @@ void Sandbox::run(const StoredSnapshot& head, std::optional<seconds> timeout, Pa
   set_live(true);
 }
 
-void Sandbox::start(const StoredSnapshot& origin) {
+void Sandbox::start(const StoredSnapshot& origin, const StillWanted& wanted) {
   const auto turn = take_turn();
-  run(origin, record_.info.timeout, Patience::brief);
+  run(origin, record_.info.timeout, Patience::brief, wanted);
 }
 
-void Sandbox::wake(std::optional<seconds> timeout, Patience patience) {
-  run(services_.catalog.open(record_.head, services_.store), timeout, patience);
+void Sandbox::wake(std::optional<seconds> timeout, Patience patience, const StillWanted& wanted) {
+  run(services_.catalog.open(record_.head, services_.store), timeout, patience, wanted);
 }
 
 void Sandbox::drop_machine() {
@@ -274,7 +281,7 @@ bool Sandbox::pause(bool keep_memory) {
   recommit();
   if (record_.phase == Phase::paused) return false;
   refuse_if_crashed();
-  if (!machine_ && !keep_memory) wake(std::nullopt);  // its disk must be synced
+  if (!machine_ && !keep_memory) wake(std::nullopt, Patience::brief);  // its disk must be synced
   become_paused(keep_memory);
   return true;
 }
@@ -295,13 +302,13 @@ void Sandbox::settle() {
   if (removed()) throw not_found();
 }
 
-bool Sandbox::resume(seconds timeout) {
+bool Sandbox::resume(seconds timeout, const StillWanted& wanted) {
   const auto turn = take_turn();
   settle();
   const bool was_running = record_.phase == Phase::running;
   const bool extends = record_.phase == Phase::paused || wall_now() + timeout > record_.info.ends_at;
   if (!machine_)
-    wake(extends ? std::optional(timeout) : std::nullopt);
+    wake(extends ? std::optional(timeout) : std::nullopt, Patience::brief, wanted);
   else if (extends)
     commit(with_timeout(record_, timeout), Sync::later);
   return !was_running;
@@ -325,7 +332,7 @@ std::optional<GuestLease> Sandbox::lease_if_live() {
   return GuestLease{record_.info, link_, std::shared_ptr<void>(this, give_back), output_};
 }
 
-GuestLease Sandbox::lease() {
+GuestLease Sandbox::lease(const StillWanted& wanted) {
   if (auto ready = lease_if_live()) return std::move(*ready);
   const auto turn = take_turn();
   settle();
@@ -334,9 +341,9 @@ GuestLease Sandbox::lease() {
     if (!record_.info.options.auto_resume ||
         !services_.catalog.open(record_.head, services_.store).contents.has_memory())
       throw Error(Fault::conflict, "sandbox " + record_.info.id + " is paused");
-    wake(std::max(record_.info.timeout, kLeastTimeoutAfterAutoResume), Patience::full);
+    wake(std::max(record_.info.timeout, kLeastTimeoutAfterAutoResume), Patience::full, wanted);
   } else if (!machine_) {
-    wake(std::nullopt, Patience::full);
+    wake(std::nullopt, Patience::full, wanted);
   }
   return lease_if_live().value();  // NOLINT(bugprone-unchecked-optional-access): we have the turn
 }

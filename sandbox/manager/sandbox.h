@@ -23,9 +23,9 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
  public:
   Sandbox(Services& services, SandboxRecord record);
 
-  void start(const StoredSnapshot& origin);  // a new sandbox
-  std::string adopt();                       // after a restart; returns the id of its machine, if it still has one
-  void suspend();                            // for the server's stop: the next server restores it
+  void start(const StoredSnapshot& origin, const StillWanted& wanted);  // a new sandbox
+  std::string adopt();  // after a restart; returns the id of its machine, if it still has one
+  void suspend();       // for the server's stop: the next server restores it
 
   // In a fleet. Once it has left, it counts as removed here.
   void inherit();  // from another member
@@ -34,6 +34,7 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   bool lacks_room() const;
 
   SandboxInfo info() const;
+  bool paused() const;
   bool removed() const;
   Error not_found() const;  // says so if a crash removed it
   void refuse_if_gone() const;
@@ -42,7 +43,7 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   void set_timeout(std::chrono::seconds timeout);
   void set_outbound(const OutboundRules& rules);
   bool pause(bool keep_memory);
-  bool resume(std::chrono::seconds timeout);
+  bool resume(std::chrono::seconds timeout, const StillWanted& wanted);
 
   struct Checkpoint {
     StoredSnapshot snapshot;
@@ -51,7 +52,7 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   // Of a sandbox that is not running, its head. `source` is completed, and committed with it.
   Checkpoint checkpoint(SourceRecord* source);
 
-  GuestLease lease();
+  GuestLease lease(const StillWanted& wanted);
   std::vector<UsageSample> usage();
   std::string console();
   std::shared_ptr<const OutputLog> output() const { return output_; }
@@ -82,8 +83,9 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   void set_live(bool live);
   GuestIdentity identity() const;
 
-  void run(const StoredSnapshot& head, std::optional<std::chrono::seconds> timeout, Patience patience);
-  void wake(std::optional<std::chrono::seconds> timeout, Patience patience = Patience::brief);
+  void run(const StoredSnapshot& head, std::optional<std::chrono::seconds> timeout, Patience patience,
+           const StillWanted& wanted);
+  void wake(std::optional<std::chrono::seconds> timeout, Patience patience, const StillWanted& wanted = {});
   void stop(Phase phase, bool keep_memory);
   void drop_machine();
   void erase(std::string epitaph = "");

@@ -1,5 +1,6 @@
 """A real `tercet-sandbox serve` for tests, and ways to look at what it does on the host."""
 
+import http.client
 import json
 import os
 import select
@@ -110,6 +111,12 @@ class Server:
             reply = error
         with reply:
             return reply.status, json.loads(reply.read() or "null")
+
+    def post_unheard(self, path, body, headers=()):
+        """The connection, whose answer has not been read."""
+        connection = http.client.HTTPConnection(self.host, self.port, timeout=PATIENCE_S)
+        connection.request("POST", path, json.dumps(body), {"X-API-Key": self.key, **dict(headers)})
+        return connection
 
     def create(self, template="base", **options):
         return Sandbox.create(template, **{"timeout": 600, **self.options, **options})

@@ -109,6 +109,33 @@ def test_a_full_server_refuses_every_kind_of_start_and_loses_nothing(start_serve
     assert output(paused, "cat /dev/shm/mark") == "kept"
 
 
+def test_a_request_leaves_the_queue_with_its_client_or_the_server(start_server):
+    server = start_server("--memory-budget", 128, "--admission-wait", 3600)
+    resumed, woken = server.create(), server.create(lifecycle=AUTO_RESUME)
+    for sandbox in resumed, woken:
+        sandbox.pause()
+
+    def overfill():
+        waiting = [server.post_unheard("/sandboxes", {"templateID": "base", "timeout": 600}) for _ in range(24)]
+        eventually(lambda: metric(server, "waiting") >= 12)
+        return waiting
+
+    clients = [
+        *overfill(),
+        server.post_unheard(f"/sandboxes/{resumed.sandbox_id}/connect", {"timeout": 600}),
+        server.post_unheard(f"/sandboxes/{resumed.sandbox_id}/fork", {"count": 12}),
+        server.post_unheard("/", {}, {"Host": woken.get_host(8000)}),
+    ]
+    for client in clients:
+        client.close()
+    eventually(lambda: metric(server, "waiting") == 0)
+
+    clients = overfill()
+    assert server.stop() == 0
+    for client in clients:
+        client.close()
+
+
 @pytest.mark.long
 def test_a_burst_queues_until_there_is_room_and_none_of_it_fails(start_server):
     server = start_server("--memory-budget", 128, "--admission-wait", 300)

@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import shutil
-import socket
 import subprocess
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +16,7 @@ from harness import PATIENCE_S, background, eventually, output
 from hypervisor_support import SMALL_GUESTS, LocalServer, busybox_image, crashes, mark, marks, stand_in_server, vmms
 from image_building import host_program
 from nested_host import NestedHost, NestedServer
+from seaweed import free_ports
 
 # The order lets the cases that take only some of these share their servers with the rest.
 REAL_FIRECRACKERS = ["firecracker", pytest.param("firecracker-on-nested-kvm", marks=pytest.mark.long)]
@@ -38,11 +38,6 @@ int main(void) {
 """
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
 def real_firecracker():
     found = [shutil.which(name) for name in ("firecracker", "jailer")]
     if not all(found):
@@ -53,7 +48,11 @@ def real_firecracker():
 @pytest.fixture(scope="module", params=PLACES)
 def place(request, tmp_path_factory):
     """A running server with its template built."""
-    hypervisor, port, scratch = request.param.partition("-")[0], free_port(), tmp_path_factory.mktemp("place")
+    hypervisor, port, scratch = (
+        request.param.partition("-")[0],
+        free_ports("127.0.0.1", 1)[0],
+        tmp_path_factory.mktemp("place"),
+    )
     flags = [*SMALL_GUESTS, "--hypervisor", hypervisor, "--host-port", port, "--spare-machines", 1]
     image = busybox_image(scratch)
     with contextlib.ExitStack() as stack:
