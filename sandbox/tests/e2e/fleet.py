@@ -119,9 +119,9 @@ class Host:
         chains += "chain o { type filter hook output priority 0; oifname eth0 meta l4proto tcp drop; }"
         run(*self.launcher, "nft", f"table ip cut {{ {chains}; }}")
 
-    def deafen(self, port):
-        """What it sends to that port arrives, and the answers do not."""
-        chain = f"chain i {{ type filter hook input priority 0; tcp sport {port} drop; }}"
+    def mute(self, port):
+        """Requests to that port arrive, and their answers do not."""
+        chain = f"chain o {{ type filter hook output priority 0; tcp sport {port} tcp flags & psh != 0 drop; }}"
         run(*self.launcher, "nft", f"table ip cut {{ {chain}; }}")
 
     def reconnect(self):

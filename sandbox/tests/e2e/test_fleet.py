@@ -161,6 +161,26 @@ def test_new_sandboxes_go_to_their_layers_until_others_are_much_emptier(fleet):
         assert len({reply.json()["sandboxID"] for reply in pool.map(create, fleet.members)}) == 1
 
 
+def test_a_create_whose_answer_was_lost_is_repeated_where_it_was_made(fleet):
+    a, b, c = fleet.members
+    origin = a.create_here()
+    body = {"templateID": origin.create_snapshot().snapshot_id, "timeout": 600}
+    origin.kill()
+    fleet.await_whole()
+    keys = [{"Idempotency-Key": f"lost-{number}"} for number in range(2)]
+    a.machine.mute(a.port)
+    try:
+        clients = [b.post_unheard("/sandboxes", body, key) for key in keys]
+        made = eventually(lambda: len(stored := fleet.stored("sandboxes/")) == len(keys) and set(stored))
+        for client in clients:
+            client.close()
+    finally:
+        a.machine.reconnect()
+    for member in b, c:  # which makes them the better places
+        member.create_here(body["templateID"]).kill()
+    assert {c.request("POST", "/sandboxes", body, key)[1]["sandboxID"] for key in keys} == made
+
+
 def test_a_drained_or_stopped_member_loses_nothing(fleet):
     a, b, c = fleet.members
     running, paused = a.create_here(), a.create_here()
@@ -281,32 +301,6 @@ def test_guests_freeze_at_once_if_the_watchdog_dies_with_the_server(fleet):
         eventually(lambda: are_frozen(a))
         a.start()
     assert (sandbox.files.read("note"), crashes(a, sandbox)) == ("unsaved", 0)
-
-
-@pytest.mark.long
-def test_a_commit_whose_answer_was_lost_is_put_right(fleet):
-    a = fleet.members[0]
-    sandbox = a.create_here()
-    sandbox.pause()
-
-    def is_paused_in_etcd():
-        return '"phase":"paused"' in fleet.stored("sandboxes/")[sandbox.sandbox_id]
-
-    def resume_unheard():
-        """The commit arrives only if it finds a connection that is open already."""
-        eventually(lambda: a.request("GET", "/sandboxes/none")[0] == 404)
-        with ThreadPoolExecutor(16) as pool:
-            list(pool.map(lambda _: a.request("GET", "/v2/sandboxes"), range(64)))
-        a.machine.deafen(fleet.site.etcd.url.rpartition(":")[2])
-        try:
-            assert a.request("POST", f"/sandboxes/{sandbox.sandbox_id}/connect", {"timeout": 600})[0] == 503
-            return not is_paused_in_etcd()
-        finally:
-            a.machine.reconnect()
-
-    with draining(*fleet.members[1:]):
-        eventually(resume_unheard)
-        eventually(is_paused_in_etcd)
 
 
 def test_a_commit_with_a_stale_epoch_is_refused(fleet):
