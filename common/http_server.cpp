@@ -81,10 +81,14 @@ HttpServer::HttpServer(Fd listener, Handler handler, HttpLimits limits, Encrypti
       encryption_(std::move(encryption)),
       acceptor_([this] { accept_clients(); }) {}
 
-HttpServer::~HttpServer() {
-  stopping_ = true;
+void HttpServer::stop_accepting() {
+  if (stopping_.exchange(true)) return;
   shutdown(listener_.get(), SHUT_RDWR);
   acceptor_.join();
+}
+
+HttpServer::~HttpServer() {
+  stop_accepting();
   std::unique_lock lock(mutex_);
   // Answers that are nearly ready still get out.
   for (const int client : clients_) shutdown(client, SHUT_RD);

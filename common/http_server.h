@@ -32,6 +32,7 @@ class HttpServer {
   HttpServer(Fd listener, Handler handler, HttpLimits limits = {}, Encryption encryption = {});
   // Takes no more requests, tells the handlers that their clients have gone, and waits for them.
   ~HttpServer();
+  void stop_accepting();  // new connections are refused, and each open one ends after its next answer
 
  private:
   void accept_clients();

@@ -6,7 +6,7 @@ add_subdirectory(page)
 tercet_sandbox_part(api
   SOURCES api.cpp control_plane.cpp credentials.cpp forwarding.cpp guest_address.cpp listing.cpp member_routes.cpp
           member_stream.cpp metrics.cpp proxy.cpp replies.cpp reply_cache.cpp requests.cpp routes.cpp
-          latency_history.cpp template_routes.cpp usage_routes.cpp watch_routes.cpp
+          latency_history.cpp signers.cpp template_routes.cpp usage_routes.cpp watch_routes.cpp
   LIBRARIES tercet_sandbox_envd tercet_common_http tercet_sandbox_cluster tercet_sandbox_tls prometheus-cpp::core
             tercet_sandbox_page spdlog::spdlog)
 

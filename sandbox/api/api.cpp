@@ -16,6 +16,7 @@ namespace tercet::sandbox {
 namespace {
 
 constexpr const char* kForwarded = "forwarded";  // the operation of a request that this member does not answer itself
+constexpr std::chrono::seconds kPatienceAtStop{30};
 
 std::string masked_host(std::string mask, std::uint16_t port) {
   constexpr std::string_view kPlaceholder = "${PORT}";
@@ -58,18 +59,36 @@ void Api::handle(HttpExchange& exchange) {
   }
 }
 
+// A client that gets no answer sends its request again, and so would have a second sandbox made.
+void Api::finish_control_requests() {
+  stopping_ = true;
+  std::ignore = std::unique_lock(control_requests_, kPatienceAtStop);
+}
+
+StillWanted Api::while_client_waits(const HttpExchange& exchange) const {
+  return [this, &exchange] { return !stopping_ && !exchange.client_gone(); };
+}
+
 int Api::serve_control(HttpExchange& exchange, std::string& operation) {
   const HttpRequest& request = exchange.request();
-  if (request.path != "/health" && !carries_api_key(request.headers, options_.key) &&
+  if (request.path != "/health" && request.path != "/tercet/ready" && !carries_api_key(request.headers, options_.key) &&
       !is_signed_upload(request, options_.key, std::chrono::system_clock::now()))
     throw HttpError(401, "the API key is missing or wrong: send the server's api-key file in X-API-Key (E2B_API_KEY)");
   const RouteMatch match = match_route(request);
   operation = match.route->operation;
 
-  ControlCall call{
-      manager_, options_, metrics_,   exchange,
-      request,  match.id, match.item, operation == "upload" ? "" : exchange.read_whole_body(kMaxRequestBytes),
-      fleet_};
+  const std::shared_lock under_way(control_requests_);
+  if (stopping_) throw HttpError(503, "this server is stopping");
+  ControlCall call{manager_,
+                   options_,
+                   metrics_,
+                   exchange,
+                   request,
+                   match.id,
+                   match.item,
+                   operation == "upload" ? "" : exchange.read_whole_body(kMaxRequestBytes),
+                   while_client_waits(exchange),
+                   fleet_};
   if (fleet_ == nullptr) return answer_control(call, *match.route);
 
   Forwarding forwarding(*fleet_, exchange, call.domain(), &call.body);
@@ -116,7 +135,8 @@ int Api::answer_control(const ControlCall& call, const Route& route) {
 int Api::route_to_guest(HttpExchange& exchange, GuestAddress address, std::string& operation) {
   const char* kind = address.port == kEnvdPort ? "envd" : "proxy";
   operation = fleet_ != nullptr ? kForwarded : kind;
-  if (address.sandbox_id.empty()) address.sandbox_id = find_signer(exchange.request());
+  if (address.sandbox_id.empty()) address.sandbox_id = signers_.find(exchange.request()).value_or("");
+  if (address.sandbox_id.empty()) throw HttpError(401, "invalid signature, or its sandbox is gone");
   if (fleet_ == nullptr) return serve_guest(exchange, address);
   try {
     return Forwarding(*fleet_, exchange, options_.domain).to_owner(address.sandbox_id, true, [&] {
@@ -140,15 +160,6 @@ int Api::serve_guest(HttpExchange& exchange, const GuestAddress& address) {
     proxy_exchange(exchange, *dial_guest_port(exchange, *guest.link, address.port), rules);
   }
   return exchange.status();
-}
-
-// With E2B_SANDBOX_URL set, the SDK's file URLs name no sandbox.
-std::string Api::find_signer(const HttpRequest& request) const {
-  for (const auto list : {&Manager::list_own, &Manager::list}) {
-    for (const SandboxInfo& sandbox : (manager_.*list)())
-      if (is_signed_by(request, sandbox.access_token)) return sandbox.id;
-  }
-  throw HttpError(401, "invalid signature, or its sandbox is gone");
 }
 
 // Tokens are checked first, so that a stranger cannot wake a paused sandbox.

@@ -34,8 +34,7 @@ std::string resolve_template_name(const Manager& manager, const std::string& nam
 
 Reply create_here(const ControlCall& call, CreateRequest request) {
   request.options.template_name = resolve_template_name(call.manager, request.options.template_name);
-  const SandboxInfo sandbox =
-      call.manager.create(request.options, request.timeout, request.drives, while_client_waits(call.exchange));
+  const SandboxInfo sandbox = call.manager.create(request.options, request.timeout, request.drives, call.wanted);
   try {
     request.size.check(sandbox.shape);
   } catch (const HttpError&) {
@@ -100,7 +99,7 @@ Reply connect_sandbox(const ControlCall& call) {
   request.size.check(before.shape);
   if (request.auto_pause.value_or(false) && before.options.on_timeout == OnTimeout::kill)
     throw HttpError(400, "autoPause is not supported here: set it when the sandbox is created", "not_supported");
-  const bool resumed = call.manager.resume(call.id, request.timeout, while_client_waits(call.exchange));
+  const bool resumed = call.manager.resume(call.id, request.timeout, call.wanted);
   if (resumed && !request.keep_memory) {
     call.manager.pause(call.id, false);
     call.manager.resume(call.id, request.timeout);
@@ -115,8 +114,7 @@ Reply resume_sandbox(const ControlCall& call) {
 
 Reply fork_sandbox(const ControlCall& call) {
   const ForkRequest request = parse_fork_request(call.body);
-  const ForkReport report =
-      call.manager.fork(call.id, request.count, request.timeout, while_client_waits(call.exchange));
+  const ForkReport report = call.manager.fork(call.id, request.count, request.timeout, call.wanted);
   return {201, fork_reply(report, call.domain()), report_stall(call, "fork", report.stall)};
 }
 
@@ -203,6 +201,7 @@ constexpr std::array kControlRoutes{
     Route{"GET", "/templates/{id}/builds", "get_build", list_builds},
     Route{"DELETE", "/templates/{id}", "delete_template", delete_template},
     Route{"POST", "/tercet/templates", "build_template", build_template_from_image},
+    Route{"GET", "/tercet/ready", "ready", report_readiness},
     Route{"GET", "/tercet/members", "list_members", list_members},
     Route{"POST", "/tercet/members/{member}/drain", "drain", drain_member},
     Route{"DELETE", "/tercet/members/{member}/drain", "drain", drain_member},

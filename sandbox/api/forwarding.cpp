@@ -37,6 +37,9 @@ std::unique_ptr<GuestStream> Forwarding::dial(const Member& member) {
   if (hops_ >= kMostHops)
     throw HttpError(503, "the request goes in circles: does each member's --advertise lead to that member?");
   try {
+    // As when a host restarts within its last member's lease.
+    if (fleet_.has_address_of(member))
+      throw Error(Fault::unavailable, "member " + fleet_.id() + " has its address too");
     return std::make_unique<MemberStream>(member, [&fleet = fleet_, id = member.id] { return fleet.is_lost(id); });
   } catch (const Error& error) {
     obstacle_ = "member " + member.id + ": " + error.what();

@@ -6,6 +6,11 @@
 
 namespace tercet::sandbox {
 
+Reply report_readiness(const ControlCall& call) {
+  if (call.fleet != nullptr) call.fleet->require_readiness();
+  return {};
+}
+
 Reply list_members(const ControlCall& call) {
   std::vector<Member> members;
   if (call.fleet != nullptr) {
@@ -23,6 +28,8 @@ Reply list_members(const ControlCall& call) {
                     {"state", name_of(member.state)},
                     {"running", member.running},
                     {"paused", member.paused},
+                    {"builds", member.builds},
+                    {"trouble", member.trouble},
                     {"memoryMB", member.memory_mib},
                     {"freeMemoryMB", member.free_memory_mib},
                     {"cpuCount", member.cpus},

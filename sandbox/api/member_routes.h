@@ -4,6 +4,7 @@
 
 namespace tercet::sandbox {
 
+Reply report_readiness(const ControlCall& call);
 Reply list_members(const ControlCall& call);
 Reply drain_member(const ControlCall& call);  // DELETE takes it back
 

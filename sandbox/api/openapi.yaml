@@ -532,6 +532,11 @@ paths:
                   - *failed
         default: *error
 
+  /tercet/ready:
+    get:
+      summary: Whether a load balancer should send requests here
+      security: []
+      responses: {"204": {description: It should}, "503": *error}
   /tercet/members:
     get:
       summary: List the members of the fleet. A single server lists itself
@@ -544,10 +549,12 @@ paths:
                 type: array
                 items:
                   type: object
-                  required: [memberID, name, url, state, running, paused, memoryMB, freeMemoryMB, cpuCount, self]
+                  required: [memberID, name, url, state, running, paused, builds, trouble, memoryMB, freeMemoryMB, cpuCount, self]
                   properties:
                     name: {type: string, description: Its host's}
                     state: {enum: [starting, up, draining, stopping, gone]}
+                    builds: {type: integer, description: Of templates that are under way}
+                    trouble: {type: string, description: Why others are preferred to it. Usually empty}
                     self: {type: boolean, description: Whether it is the one that answers}
         default: *error
   /tercet/members/{member}/drain:

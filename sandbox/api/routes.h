@@ -21,6 +21,7 @@ struct ControlCall {
   std::string id;    // what stood for {id} in the route
   std::string item;  // and for {build}, {hash} or {member}
   std::string body;
+  StillWanted wanted;
   Fleet* fleet = nullptr;
   Forwarding* forwarding = nullptr;  // whenever there is a fleet
 
@@ -28,10 +29,6 @@ struct ControlCall {
   // Makes a sandbox or a build, in a fleet on the best member for it. `origin` is the name of its template.
   Reply place(const std::string& origin, const std::function<Reply()>& here) const;
 };
-
-inline StillWanted while_client_waits(const HttpExchange& exchange) {
-  return [&exchange] { return !exchange.client_gone(); };
-}
 
 struct Route {
   std::string_view method;

@@ -128,7 +128,9 @@ void list_members_command(bool json) {
               {"STATE", "state"},
               {"RUNNING", "running"},
               {"PAUSED", "paused"},
-              {"FREE MiB", "freeMemoryMB"}},
+              {"BUILDS", "builds"},
+              {"FREE MiB", "freeMemoryMB"},
+              {"TROUBLE", "trouble"}},
              json);
 }
 

@@ -31,14 +31,17 @@ void drain_command(const DrainArguments& arguments, bool json) {
   for (std::string said;; std::this_thread::sleep_for(std::chrono::milliseconds(500))) {
     const Json member = find_member(client, id);
     const int left = member.at("running").get<int>() + member.at("paused").get<int>();
-    if (arguments.undo || arguments.no_wait || left == 0) {
+    const int builds = member.at("builds");
+    if (arguments.undo || arguments.no_wait || left + builds == 0) {
       print_line(json ? dump_json(member) : id);
       return;
     }
     if (member.at("state") == "up") throw Error(Fault::conflict, "someone has ended the drain");
     const Json members = client.control("GET", "/tercet/members");
-    const bool has_heir = std::ranges::any_of(members, [](const Json& other) { return other.at("state") == "up"; });
-    const std::string line = std::to_string(left) + " sandboxes are left" + (has_heir ? "" : ", and no member is up");
+    const bool has_heir = std::ranges::any_of(
+        members, [](const Json& other) { return other.at("state") == "up" && other.at("trouble") == ""; });
+    const std::string line = std::to_string(left) + " sandboxes and " + std::to_string(builds) + " builds are left" +
+                             (has_heir ? "" : ", and no member is up and well");
     if (std::exchange(said, line) != line) std::cerr << line << '\n';
   }
 }

@@ -114,10 +114,15 @@ void serve_command(ServeArguments arguments, bool json) {
   signals.await_stop();
   std::cerr << "stopping: running sandboxes are paused, and " << (fleet ? "another member or " : "")
             << "the next start resumes them\n";
+  server->stop_accepting();
+  api.finish_control_requests();
   server.reset();
   service.reset();
   if (!manager.stop())
-    throw Error(Fault::unavailable, "some sandboxes could not be saved. They run on, and the next start adopts them");
+    throw Error(Fault::unavailable,
+                fleet ? "some sandboxes could not be saved. The next start adopts them, unless this member's lease "
+                        "ends first: then the others take them from their last snapshots"
+                      : "some sandboxes could not be saved. They run on, and the next start adopts them");
 }
 
 int run_command(RunArguments arguments, const RemoteCommand& command, bool json) {

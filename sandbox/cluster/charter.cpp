@@ -16,7 +16,7 @@ constexpr const char* kFoundedKey = "founded";  // once the bucket has it too
 
 Charter open_charter(Etcd& etcd, Bucket& bucket, const std::string& api_key_if_first) {
   const bool was_founded = etcd.read(kFoundedKey).has_value();
-  bucket.prepare();
+  bucket.prepare(!was_founded);
   const std::optional<std::string> mark = bucket.get(kCharterKey);
   if (!mark && was_founded)
     throw Error(Fault::invalid, "the fleet in this etcd uses another bucket: give the --s3 that its members have");
@@ -39,5 +39,7 @@ Charter open_charter(Etcd& etcd, Bucket& bucket, const std::string& api_key_if_f
   if (!was_founded) etcd.transact({}, {Etcd::put(kFoundedKey)});
   return {charter.at("api_key"), {kCharterKey, Etcd::Condition::Test::value_is, text}};
 }
+
+void probe_bucket(Bucket& bucket) { bucket.get(kCharterKey); }
 
 }  // namespace tercet::sandbox

@@ -15,5 +15,6 @@ struct Charter {
 };
 
 Charter open_charter(Etcd& etcd, Bucket& bucket, const std::string& api_key_if_first);
+void probe_bucket(Bucket& bucket);  // throws unless it answers
 
 }  // namespace tercet::sandbox

@@ -28,24 +28,29 @@ bool is_named_by_hash(const std::string& key) {
 
 std::set<std::string> Collector::referenced_objects() {
   std::map<std::string, std::string> referrers;
-  etcd_.scan(kSandboxKeys, [&](const Etcd::Entry& entry) { referrers[SandboxEntry::decode(entry).head] = entry.key; });
-  etcd_.scan(kSourceKeys, [&](const Etcd::Entry& entry) { referrers[SourceTable::snapshot_in(entry)] = entry.key; });
+  etcd_.scan(kSandboxKeys,
+             [&](const Etcd::Entry& entry) { referrers[SandboxEntry::decode(entry).head] += ' ' + entry.key; });
+  etcd_.scan(kSourceKeys,
+             [&](const Etcd::Entry& entry) { referrers[SourceTable::snapshot_in(entry)] += ' ' + entry.key; });
   std::erase_if(layers_of_, [&](const auto& known) { return !referrers.contains(known.first); });
 
   std::vector<std::string> unread;
   for (const auto& [manifest, referrer] : referrers)
     if (!layers_of_.contains(manifest)) unread.push_back(manifest);
   std::mutex adding;
+  std::string lost;
   for_each_in_parallel(unread.size(), [&](std::size_t i) {
     const std::string text = bucket_.get(kManifestObjects + unread[i]).value_or("");
-    if (sha256_hex(text) != unread[i])
-      throw Error(Fault::corrupt,
-                  "the manifest of " + referrers.at(unread[i]) +
-                      " is missing or damaged, so nothing is removed until that is restored or deleted");
-    std::vector<std::string> layers = Json::parse(text).at("layers");
     const std::scoped_lock lock(adding);
-    layers_of_[unread[i]] = std::move(layers);
+    if (sha256_hex(text) == unread[i])
+      layers_of_[unread[i]] = Json::parse(text).at("layers").get<std::vector<std::string>>();
+    else
+      lost += referrers.at(unread[i]);
   });
+  if (!lost.empty())
+    throw Error(
+        Fault::corrupt,
+        "nothing is removed until these are restored or deleted, whose manifests are missing or damaged:" + lost);
 
   std::set<std::string> objects;
   for (const auto& [manifest, layers] : layers_of_) {

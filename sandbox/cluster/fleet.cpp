@@ -9,6 +9,7 @@
 #include "cluster/identity.h"
 #include "cluster/steward.h"
 #include "cluster/warmth.h"
+#include "common/encoding.h"
 #include "manager/services.h"
 #include "os/cores.h"
 #include "os/tcp_socket.h"
@@ -20,12 +21,21 @@ constexpr std::size_t kMostRememberedOwners = 200'000;
 constexpr std::chrono::hours kLifeOfRememberedPlacements{1};
 constexpr std::chrono::seconds kLifeOfRememberedOwners{60};
 
+std::string words_only_in(std::string_view text, std::string_view other) {
+  const auto theirs = split_text(other, ' ');
+  std::string words;
+  for (const std::string_view word : split_text(text, ' '))
+    if (std::ranges::find(theirs, word) == theirs.end()) words.append(words.empty() ? "" : " ").append(word);
+  return words;
+}
+
 // Two that differ would each rebuild the templates that the other has built.
 void check_fellows(const Member& self, const Member& other) {
   const std::string who = "the member at " + other.url();
   if (other.requirements != self.requirements)
-    throw Error(Fault::invalid, who + " runs " + other.requirements + ", and this one " + self.requirements +
-                                    ". Guests could not move between them");
+    throw Error(Fault::invalid, who + " has " + words_only_in(other.requirements, self.requirements) +
+                                    " where this one has " + words_only_in(self.requirements, other.requirements) +
+                                    ". Guests could not move between them. It runs " + other.requirements);
   if (other.shape != self.shape)
     throw Error(Fault::invalid, who + " has --cpus " + std::to_string(other.shape.cpus) + " --memory " +
                                     std::to_string(other.shape.memory_mib) + " --disk " +
@@ -49,7 +59,8 @@ Member describe_server(const Manager& manager) {
           .paused = status.paused,
           .memory_mib = status.memory_bytes / kMiB,
           .free_memory_mib = status.free_memory_bytes / kMiB,
-          .has_room = manager.has_room(manager.options().shape)};
+          .has_room = manager.has_room(manager.options().shape),
+          .builds = status.builds};
 }
 
 class Fleet::Parts {
@@ -82,8 +93,12 @@ class Fleet::Parts {
     self.address = address;
     self.fingerprint = options.fingerprint ? options.fingerprint() : "";
     if (draining) self.state = MemberState::draining;
+    if (bucket->is_failing()) self.trouble = "its requests to S3 fail";
+    self.has_room &= self.trouble.empty();
     return self;
   }
+
+  bool turns_work_away() const { return draining || bucket->is_failing(); }
 
   std::optional<Member> remembered_owner(const std::string& sandbox) {
     std::unique_lock lock(mutex_);
@@ -151,6 +166,8 @@ Fleet::Service Fleet::serve(Manager& manager) {
     if (other.id != self.id && other.state != MemberState::gone && !other.requirements.empty())
       check_fellows(self, other);
 
+  warn_unless_reachable(parts.address);
+
   parts.manager = &manager;
   parts.custody = std::make_unique<Custody>(parts.etcd, parts.membership, parts.catalog, manager);
   parts.steward = std::make_unique<Steward>(parts.membership, parts.catalog, *parts.custody,
@@ -187,7 +204,7 @@ Whereabouts Fleet::locate(const std::string& sandbox, bool trust_memory, bool is
     }
     std::vector<Member> others = members();
     std::erase_if(others, [&](const Member& each) {
-      return each.id == id() && (parts.draining || !parts.manager->has_room(each.shape));
+      return each.id == id() && (parts.turns_work_away() || !parts.manager->has_room(each.shape));
     });
     const Member* heir = member_for(others, sandbox, true);
     if (heir != nullptr && heir->id != id() && !is_heir) return {Kind::heir, *heir};
@@ -199,7 +216,7 @@ bool Fleet::remove_if_damaged(const std::string& sandbox) { return parts_->catal
 
 bool Fleet::make_way(const std::string& sandbox) {
   Manager& manager = *parts_->manager;
-  return (parts_->draining || manager.lacks_room_for(sandbox)) && parts_->catalog.has_room_elsewhere() &&
+  return (parts_->turns_work_away() || manager.lacks_room_for(sandbox)) && parts_->catalog.has_room_elsewhere() &&
          manager.hand_over(sandbox, Departure::if_stopped);
 }
 
@@ -209,7 +226,7 @@ std::vector<Member> Fleet::candidates(const std::string& origin, const std::stri
   if (std::optional<Member> tried = parts_->remembered_owner("key " + idempotency_key)) return {std::move(*tried)};
   std::vector<Member> all = members();
   for (Member& member : all)
-    if (member.id == id()) member.has_room = parts_->manager->has_room(member.shape);
+    if (member.id == id()) member.has_room = !parts_->turns_work_away() && parts_->manager->has_room(member.shape);
   return rank_members(std::move(all), parts_->warmth.members_with(origin), host_uptime().count());
 }
 
@@ -225,9 +242,20 @@ void Fleet::note_refused(const std::string& idempotency_key) {
 void Fleet::note_warm(const std::string& origin) { parts_->warmth.note(origin); }
 
 std::vector<Member> Fleet::members(bool fresh) {
-  if (fresh) parts_->steward->report();
+  try {
+    if (fresh) parts_->steward->report();
+  } catch (const Error&) {
+    return parts_->membership.refresh();  // an etcd that is full can still be read
+  }
   return parts_->membership.members();
 }
+
+void Fleet::require_readiness() const {
+  parts_->catalog.require_lease();
+  if (parts_->draining) throw Error(Fault::unavailable, "this member is draining");
+}
+
+bool Fleet::has_address_of(const Member& other) const { return other.address == parts_->address; }
 
 bool Fleet::is_lost(const std::string& member) const { return !parts_->membership.find(member); }
 

@@ -62,6 +62,8 @@ class Fleet {
   void note_warm(const std::string& origin);
 
   std::vector<Member> members(bool fresh = false);
+  void require_readiness() const;  // Fault::unavailable if clients had better ask another
+  bool has_address_of(const Member& other) const;
   bool is_lost(const std::string& member) const;
   void set_draining(bool draining);
 

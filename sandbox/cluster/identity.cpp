@@ -1,6 +1,7 @@
 #include "cluster/identity.h"
 
 #include <netdb.h>
+#include <spdlog/spdlog.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -53,11 +54,23 @@ std::string advertised_address(const FleetOptions& options, const std::string& e
         (given.starts_with('[') && given.find(']') == std::string::npos) ||
         (has_port && parse_integer<std::uint16_t>(given.substr(colon + 1)).value_or(0) == 0))
       throw Error(Fault::invalid, "--advertise takes HOST or HOST:PORT, with an IPv6 address in brackets");
+    if (const std::string host = given.substr(0, colon); host == "0.0.0.0" || host == "[::]")
+      throw Error(Fault::invalid, "the other members cannot connect to " + host +
+                                      ": leave --advertise out, or give this host's address");
     return has_port ? given : given + port;
   }
   if (options.listening_host != "0.0.0.0" && options.listening_host != "[::]") return options.listening_host + port;
   const std::string facing = address_facing(etcd_host);
   return (is_loopback(facing) ? host_name() : facing) + port;
+}
+
+// Behind a NAT, others may reach what this host cannot.
+void warn_unless_reachable(const std::string& address) try {
+  const std::size_t colon = address.rfind(':');
+  connect_by_name(address.substr(0, colon), address.substr(colon + 1), SOCK_STREAM,
+                  Clock::now() + std::chrono::seconds(2));
+} catch (const Error& error) {
+  spdlog::warn("the other members are told an address that fails from here, so check --advertise: {}", error.what());
 }
 
 }  // namespace tercet::sandbox

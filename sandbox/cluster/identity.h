@@ -12,5 +12,6 @@ std::string member_id_of(const std::filesystem::path& state);
 std::string host_name();
 // HOST:PORT, for the other members. Of a host's addresses it takes the one that faces etcd.
 std::string advertised_address(const FleetOptions& options, const std::string& etcd_host);
+void warn_unless_reachable(const std::string& address);
 
 }  // namespace tercet::sandbox

@@ -32,7 +32,9 @@ std::string encode_member(const Member& member) {
                     {"paused", member.paused},
                     {"memory_mib", member.memory_mib},
                     {"free_memory_mib", member.free_memory_mib},
-                    {"has_room", member.has_room}});
+                    {"has_room", member.has_room},
+                    {"builds", member.builds},
+                    {"trouble", member.trouble}});
 }
 
 Member decode_member(const std::string& text) {
@@ -51,7 +53,9 @@ Member decode_member(const std::string& text) {
           fields.at("paused"),
           fields.at("memory_mib"),
           fields.at("free_memory_mib"),
-          fields.at("has_room")};
+          fields.at("has_room"),
+          fields.at("builds"),
+          fields.at("trouble")};
 }
 
 std::vector<Member> rank_members(std::vector<Member> members, const std::set<std::string>& warm, std::uint64_t seed) {

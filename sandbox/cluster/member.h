@@ -29,6 +29,8 @@ struct Member {
   std::uint64_t memory_mib = 0;
   std::uint64_t free_memory_mib = 0;
   bool has_room = false;  // for one more of that shape
+  std::uint64_t builds = 0;
+  std::string trouble;  // with any, it has no room
 
   std::string url() const { return (fingerprint.empty() ? "http://" : "https://") + address; }
   bool is_open() const { return state == MemberState::up && has_room; }

@@ -26,6 +26,9 @@ Steward::Steward(Membership& membership, FleetCatalog& catalog, Custody& custody
   repeat("settle what is this member's", [] { return kReconcileInterval; }, [this](const auto&) { reconcile(); });
   repeat("report to the fleet", often, [this](const auto&) { report(); });
   repeat("move sandboxes", often, [this](const auto& stop) { move_sandboxes(stop); });
+  repeat("reach the bucket", often, [bucket = catalog_.bucket()](const auto&) {
+    if (bucket->is_failing()) probe_bucket(*bucket);  // since no work comes here meanwhile
+  });
   repeat("collect the bucket", [=] { return collect_every; }, [this](const auto& stop) { collect(stop); });
 }
 

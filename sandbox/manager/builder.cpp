@@ -12,6 +12,7 @@ namespace tercet::sandbox {
 namespace {
 
 constexpr std::size_t kMaxQueuedBuilds = 512;
+constexpr std::chrono::minutes kPatienceWithUploads{5};
 constexpr std::size_t kRememberedBuilds = 1024;
 constexpr std::size_t kMaxOutputBytes = std::size_t{1} << 20;
 constexpr std::size_t kMaxTagsAtOnce = 64;
@@ -172,6 +173,15 @@ std::vector<BuildReport> Builder::list(const std::string& template_id) {
       reports.emplace_back(job->report).tags.clear();
   }
   return reports;
+}
+
+std::size_t Builder::under_way() {
+  const WallTime lately = std::chrono::system_clock::now() - kPatienceWithUploads;
+  const std::scoped_lock lock(mutex_);
+  return std::ranges::count_if(jobs_, [&](const std::shared_ptr<Job>& job) {
+    const BuildReport& report = job->report;
+    return report.state == BuildState::building || (report.state == BuildState::waiting && report.updated_at > lately);
+  });
 }
 
 void Builder::work() {

@@ -63,6 +63,7 @@ class Builder {
   BuildReport report(const std::string& template_id, const std::string& build_id, std::size_t first_line,
                      std::size_t most_lines);
   std::vector<BuildReport> list(const std::string& template_id);  // without their lines
+  std::size_t under_way();  // with those that were opened lately, whose files may be on their way
 
   // By a name or an id, of a snapshot too. One that nothing has yet is the id that a build would give it.
   std::string template_id(const std::string& name);

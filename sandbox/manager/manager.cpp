@@ -4,6 +4,7 @@
 
 #include <map>
 #include <set>
+#include <thread>
 
 #include "manager/builder.h"
 #include "manager/caretaker.h"
@@ -45,12 +46,7 @@ class Manager::Parts {
     const auto all = roll();
     std::atomic<bool> complete = true;
     for_each_in_parallel(all.size(), [&](std::size_t i) {
-      try {
-        services.options.ephemeral ? all[i]->remove() : all[i]->suspend();
-      } catch (const std::exception& error) {
-        spdlog::error("cannot put sandbox {} away: {}", all[i]->info().id, error.what());
-        complete = false;
-      }
+      if (!put_away(*all[i])) complete = false;
     });
     services.spares.reset();
     return complete || services.options.ephemeral;
@@ -158,6 +154,27 @@ class Manager::Parts {
  private:
   using Gone = std::pair<std::string, std::string>;  // an id, and what to say of it
   static constexpr std::size_t kRememberedEndings = 4096;
+  static constexpr int kTriesToPutAway = 3;
+
+  // A member that gave up while S3 is away would lose its lease, and its guests all that they have not saved.
+  bool put_away(Sandbox& sandbox) const {
+    const SharedCatalog* fleet = services.options.fleet;
+    bool has_warned = false;
+    for (int tries_left = kTriesToPutAway;; std::this_thread::sleep_for(std::chrono::seconds(1))) {
+      try {
+        services.options.ephemeral ? sandbox.remove() : sandbox.suspend();
+        return true;
+      } catch (const std::exception& error) {
+        if (fleet == nullptr || !fleet->is_sure() || (!fleet->bucket()->is_failing() && --tries_left == 0)) {
+          spdlog::error("cannot put sandbox {} away: {}", sandbox.info().id, error.what());
+          return false;
+        }
+        if (!std::exchange(has_warned, true))
+          spdlog::warn("the stop waits until sandbox {} is saved, or for a second signal: {}", sandbox.info().id,
+                       error.what());
+      }
+    }
+  }
 
   // An address is only seen inside its own guest's network, so it does no harm when they wrap around.
   std::uint16_t next_address() {
@@ -355,6 +372,7 @@ ManagerStatus Manager::status() const {
                        .accelerator_reason = services.hypervisor->accelerator_reason(),
                        .network = services.network->mode(),
                        .requirements = services.hypervisor->kind().requirements(),
+                       .builds = parts_->builder.under_way(),
                        .spare_machines = services.spares->ready(),
                        .layers = stored.layers,
                        .layer_bytes = stored.bytes,

@@ -87,6 +87,7 @@ struct ManagerStatus {
   std::string requirements;  // of the snapshots that it restores
   std::size_t running = 0;
   std::size_t paused = 0;
+  std::size_t builds = 0;
   std::size_t spare_machines = 0;
   std::size_t layers = 0;
   std::uint64_t layer_bytes = 0;

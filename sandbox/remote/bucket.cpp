@@ -223,18 +223,24 @@ Answer Bucket::send(const Request& request) {
     // A bucket that has gone, or a proxy whose S3 has, must not pass for a bucket without the object.
     const bool misleads =
         answer.status == 404 && request.key && request.method == "GET" && s3_error_code(answer) != "NoSuchKey";
-    if (answer.failure.empty() && expected && !misleads) return answer;
+    if (answer.failure.empty() && expected && !misleads) {
+      failing_ = false;
+      return answer;
+    }
 
     patience -= attempt.stalled_for() + pause;
+    const bool is_abandoned = request.abandoned && request.abandoned();
     if (!s3_may_recover(answer) || request.single_try || tries == kS3Tries || patience <= Clock::duration::zero() ||
-        (request.abandoned && request.abandoned()))
+        is_abandoned) {
+      if (!is_abandoned) failing_ = true;
       throw Error(Fault::unavailable, "S3 at " + address_.url + " failed to " + request.method + ' ' +
                                           request.key.value_or("the bucket") + ": " + s3_cause(answer));
+    }
     std::this_thread::sleep_for(pause);
   }
 }
 
-void Bucket::prepare() {
+void Bucket::prepare(bool may_make) {
   const std::vector<int> refusals{301, 400, 401, 403, 404, 409};
   // A listing, since the answer to HEAD gives no reasons. Without the right to list, S3 hides that a key is missing.
   const auto look = [&] {
@@ -244,7 +250,7 @@ void Bucket::prepare() {
   };
   Answer answer = look();
   std::string step = "list the bucket";
-  if (answer.status == 404) {
+  if (answer.status == 404 && may_make) {
     const std::string place = "<CreateBucketConfiguration><LocationConstraint>" + address_.region +
                               "</LocationConstraint></CreateBucketConfiguration>";
     step = "make the bucket";

@@ -36,8 +36,9 @@ class Bucket {
 
   explicit Bucket(const std::string& url) : address_(url) {}
 
-  // Makes the bucket if it is missing. Credentials that are refused, or a wrong region, are Fault::invalid.
-  void prepare();
+  // Makes the bucket if it is missing and `may_make`. Credentials that are refused, or a wrong region, are
+  // Fault::invalid.
+  void prepare(bool may_make = true);
 
   void put(const std::string& key, std::string_view bytes);
   void put_file(const std::string& key, int file);  // all of it, wherever its position is
@@ -56,6 +57,7 @@ class Bucket {
   void list(const std::string& prefix, const std::function<void(const Object&)>& visit);
 
   BucketTotals totals() const { return {requests_, bytes_sent_, bytes_received_}; }
+  bool is_failing() const { return failing_; }  // the last request that ended has failed
 
  private:
   struct Request;
@@ -68,6 +70,7 @@ class Bucket {
 
   const BucketAddress address_;
   HttpClient http_;
+  std::atomic<bool> failing_ = false;
   std::atomic<std::uint64_t> requests_ = 0;
   std::atomic<std::uint64_t> bytes_sent_ = 0;
   std::atomic<std::uint64_t> bytes_received_ = 0;

@@ -72,6 +72,8 @@ TEST(AdvertisedAddresses, TakeTheListeningPortUnlessTheyHaveOne) {
   EXPECT_EQ(address("[fd00::1]:80", "[::]"), "[fd00::1]:80");
   for (const char* bad : {"fd00::1", "node:", "node:0", ":80", "http://node", "[fd00::1"})
     expect_fault(Fault::invalid, "HOST:PORT", [&] { address(bad, "0.0.0.0"); });
+  for (const char* everywhere : {"0.0.0.0", "0.0.0.0:3000", "[::]:3000"})
+    expect_fault(Fault::invalid, "cannot connect", [&] { address(everywhere, "0.0.0.0"); });
 }
 
 class RealFleet : public WithS3 {

@@ -26,7 +26,7 @@ function address({ url, self }) {
 
 const COLUMNS = [
   ["Name", (member) => span("", member.name, span("faint", member.self ? " (this one)" : ""))],
-  ["State", (member) => span(`mark ${member.state}`, member.state)],
+  ["State", (member) => span(`mark ${member.state}`, member.state, member.trouble ? `, but ${member.trouble}` : "")],
   ["Running", (member) => count(member.running), "number"],
   ["Paused", (member) => count(member.paused), "number"],
   ["CPUs", (member) => member.cpuCount, "number"],

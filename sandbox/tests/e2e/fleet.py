@@ -124,6 +124,11 @@ class Host:
         chain = f"chain o {{ type filter hook output priority 0; tcp sport {port} tcp flags & psh != 0 drop; }}"
         run(*self.launcher, "nft", f"table ip cut {{ {chain}; }}")
 
+    def refuse(self, port):
+        """Its connections to that port of other hosts fail at once."""
+        chain = f"chain o {{ type filter hook output priority 0; tcp dport {port} reject with tcp reset; }}"
+        run(*self.launcher, "nft", f"table ip cut {{ {chain}; }}")
+
     def reconnect(self):
         run(*self.launcher, "nft", "table ip cut; delete table ip cut")
 

@@ -80,6 +80,9 @@ class Server:
 
     def stop(self, how=signal.SIGTERM):
         self.process.send_signal(how)
+        return self.await_end()
+
+    def await_end(self):
         self.process.stdout.close()
         return self.process.wait(120)
 

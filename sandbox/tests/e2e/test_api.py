@@ -127,6 +127,7 @@ def test_every_operation_answers_as_the_contract_says(api):
     assert [build["status"] for build in call("get", "/templates/{id}/builds", built)] == ["ready", "error"]
     for method in "post", "delete":
         assert "no member of a fleet" in call(method, "/tercet/members/{member}/drain", item="tercet")["message"]
+    call("get", "/tercet/ready")
     for method, path in sorted(untried):
         if method == "get":
             assert call(method, path, one), path
@@ -137,14 +138,14 @@ def test_every_operation_answers_as_the_contract_says(api):
     assert not untried
 
 
-def test_the_key_is_required_everywhere_but_health(server, stranger):
+def test_the_key_is_required_everywhere_but_in_health_checks(server, stranger):
     assert re.fullmatch(r"e2b_[0-9a-f]{40}", server.key)
     assert (server.state / "api-key").stat().st_mode & 0o777 == 0o600
     for path, item in CONTRACT["paths"].items():
         for method in item.keys() - {"parameters"}:
             for headers in {}, {"X-API-Key": server.key[:-1]}:
                 reply = stranger.request(method, re.sub(r"{\w+}", NO_SUCH_ID, path), headers=headers)
-                assert reply.status_code == (200 if path == "/health" else 401), (method, path)
+                assert reply.status_code == {"/health": 200, "/tercet/ready": 204}.get(path, 401), (method, path)
     with pytest.raises(AuthenticationException):
         server.create(api_key="e2b_" + "0" * 40)
 

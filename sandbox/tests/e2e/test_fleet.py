@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 import pytest
 from e2b import Template
-from fleet import Fleet, small_image
+from fleet import CHOSEN, Fleet, small_image
 from fleet_load import Heartbeats, Load
 from harness import PATIENCE_S, PROGRAM, background, eventually, output
 
@@ -79,6 +79,14 @@ def crashes(member, sandbox):
     return member.request("GET", f"/sandboxes/{sandbox.sandbox_id}")[1]["crashes"]
 
 
+def readiness(member):
+    return httpx.get(f"{member.url}/tercet/ready", timeout=PATIENCE_S).status_code
+
+
+def described(asked, member):
+    return next(each for each in asked.request("GET", "/tercet/members")[1] if each["memberID"] == member.id)
+
+
 def test_etcd_the_indexes_and_the_collector_keep_their_properties(site):
     site.run_native_tests("cluster/tercet_sandbox_cluster_test", "RealFleet.*")
 
@@ -93,6 +101,7 @@ def test_any_member_answers_for_any_sandbox(fleet):
     sandbox.files.write("data", data)
     assert c.connect(made.sandbox_id).files.read("data", format="bytes") == data
     assert httpx.get(sandbox.download_url("data"), timeout=PATIENCE_S).content == data
+    assert httpx.get(sandbox.download_url("data").replace("=v1_", "=v1_x"), timeout=PATIENCE_S).status_code == 401
     assert output(sandbox, "seq 20000").split() == [str(n) for n in range(1, 20001)]
 
     background(sandbox, "nc -ll -p 8000 -e /bin/sh /echo-server").disconnect()
@@ -196,6 +205,7 @@ def test_a_drained_or_stopped_member_loses_nothing(fleet):
     assert b.request("GET", f"/sandboxes/{paused.sandbox_id}")[1]["state"] == "paused"
     assert fleet.owner(a.create().sandbox_id) in (b, c)
     assert f"{a.url} draining" in " ".join(c.cli("members").stdout.split())
+    assert [readiness(member) for member in fleet.members] == [503, 204, 204]
     assert c.cli("drain", a.id, "--undo").returncode == 0
 
     second = eventually(lambda: fleet.owner(running.sandbox_id))
@@ -205,6 +215,74 @@ def test_a_drained_or_stopped_member_loses_nothing(fleet):
         assert crashes(a, sandbox) == 0
     assert process.pid in [each.pid for each in running.commands.list()]
     second.start()
+
+
+def test_a_drain_waits_for_a_build(fleet):
+    a, b, _ = fleet.members
+    build = a.request("POST", "/v3/templates", {"name": "unfinished"}, CHOSEN)[1]
+    drain = subprocess.Popen(
+        [PROGRAM, "drain", a.id], env={**os.environ, **b.variables}, stderr=subprocess.PIPE, text=True
+    )
+    with drain:
+        try:
+            assert "1 builds are left" in drain.stderr.readline()
+        finally:
+            b.request("DELETE", f"/tercet/templates/{build['templateID']}/builds/{build['buildID']}")
+    assert (drain.returncode, b.cli("drain", a.id, "--undo").returncode) == (0, 0)
+
+
+def test_a_member_that_stops_first_passes_on_the_answers_that_it_owes(fleet):
+    a, b, c = fleet.members
+    with draining(b, c):
+        a.machine.mute(a.port)
+        try:
+            client = b.post_unheard("/sandboxes", {"templateID": "base", "timeout": 600})
+            (made,) = eventually(lambda: fleet.stored("sandboxes/"))
+            b.process.terminate()
+            with pytest.raises(subprocess.TimeoutExpired):
+                b.process.wait(0.5)
+        finally:
+            a.machine.reconnect()
+        with contextlib.closing(client):
+            assert json.load(client.getresponse())["sandboxID"] == made
+        assert b.await_end() == 0
+        b.start()
+
+
+def test_a_member_that_alone_cannot_reach_s3_is_passed_over_and_stops_only_once_it_can(fleet):
+    a, b, _ = fleet.members
+    running, paused = a.create_here(), a.create_here()
+    running.files.write("note", "unsaved")
+    paused.pause()
+    a.machine.refuse(fleet.site.s3.url.rpartition(":")[2])
+    try:
+        assert a.request("POST", f"/sandboxes/{running.sandbox_id}/snapshots")[0] == 503
+        eventually(lambda: "S3" in described(b, a)["trouble"])
+        assert a not in {
+            fleet.owner(each.sandbox_id) for each in (a.create(), b.create(), b.connect(paused.sandbox_id))
+        }
+        a.machine.reconnect()
+        eventually(lambda: not described(b, a)["trouble"])
+
+        a.machine.refuse(fleet.site.s3.url.rpartition(":")[2])
+        a.process.terminate()
+        eventually(lambda: "the stop waits" in a.log())
+    finally:
+        a.machine.reconnect()
+    assert a.await_end() == 0
+    assert (b.connect(running.sandbox_id).files.read("note"), crashes(b, running)) == ("unsaved", 0)
+    a.start()
+
+
+def test_a_request_waits_while_a_new_member_has_the_address_of_a_lost_one(fleet):
+    a, b, _ = fleet.members
+    sandbox = a.create_here()
+    sandbox.pause()
+    former = a.id
+    a.kill()
+    (a.state / "member1").write_text("as after a reboot\n")
+    assert a.start().id != former
+    assert output(b.connect(sandbox.sandbox_id), "echo resumed") == "resumed"
 
 
 def test_a_member_is_killed_under_load(fleet):
@@ -279,7 +357,7 @@ def test_etcd_stops_under_load(fleet, how):
                 eventually(lambda: are_frozen(a))
                 status, error = a.request("GET", f"/sandboxes/{watched.sandbox_id}")
                 assert (status, "lease" in error["message"]) == (503, True)
-                assert a.request("GET", "/v2/sandboxes")[0] == 503
+                assert a.request("GET", "/v2/sandboxes")[0] == readiness(a) == 503
             finally:
                 etcd.start() if how == "killed" else etcd.process.send_signal(signal.SIGCONT)
             load.await_progress()
@@ -322,9 +400,10 @@ def test_a_commit_with_a_stale_epoch_is_refused(fleet):
     ("flags", "words"),
     [
         (["--memory", "256"], "all members must have the same"),
-        (["--network", "user"], "Guests could not move"),
+        (["--network", "user"], 'has "namespaces" where this one has "user"'),
         (["--etcd", "{etcd}-other"], "a fleet that this etcd does not know"),
         (["--s3", "{s3}-other"], "uses another bucket"),
+        (["--s3", "{s3_server}/mistyped"], "refuses to list the bucket"),
         (["--etcd", "{s3}"], "cannot use etcd"),
         (["--etcd", "ftp://host"], "is no URL of etcd"),
         (["--advertise", "http://host"], "HOST or HOST:PORT"),
@@ -338,6 +417,7 @@ def test_a_member_that_does_not_fit_is_told_why(fleet, tmp_path, flags, words):
     names = {
         "etcd": fleet.etcd_url,
         "s3": fleet.s3_url,
+        "s3_server": fleet.site.s3.url,
         "single": tmp_path / "single",
         "member": fleet.members[0].state,
     }

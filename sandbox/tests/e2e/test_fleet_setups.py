@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -65,6 +66,38 @@ def test_what_is_removed_leaves_the_bucket(fleet, tmp_path):
     assert output(other.connect(sandbox.sandbox_id), "cat /note*") == "01234"
     other.connect(sandbox.sandbox_id).kill()
     eventually(lambda: {kind: fleet.objects(kind) for kind in needed} == needed)
+
+
+def test_a_backup_of_etcd_is_restored_and_the_key_is_changed(fleet, site, tmp_path):
+    etcd = Etcd(tmp_path / "etcd", site.address).start()
+    fleet.etcd_url = etcd.url
+
+    def etcdctl(*words):
+        return subprocess.check_output([Etcd.tool(), "--endpoints", etcd.url, *words], text=True)
+
+    try:
+        member = fleet.join()
+        pull_base(member, tmp_path / "image")
+        sandbox = member.create()
+        for note in "backed up", "later":
+            sandbox.connect().files.write("/note", note)
+            sandbox.pause()
+            if note == "backed up":
+                etcdctl("snapshot", "save", tmp_path / "backup")
+        member.stop()
+        etcd.stop()
+        shutil.rmtree(etcd.folder / "data")
+        peers = [f"--initial-cluster=etcd={etcd.peer_url}", f"--initial-advertise-peer-urls={etcd.peer_url}"]
+        etcdctl("snapshot", "restore", tmp_path / "backup", "--name=etcd", "--data-dir", etcd.folder / "data", *peers)
+        etcd.start()
+        charter = json.loads(etcdctl("get", "--print-value-only", "/tercet/charter")) | {"api_key": "e2b_" + "5" * 40}
+        etcdctl("put", "/tercet/charter", json.dumps(charter))
+
+        assert member.start().key == charter["api_key"]
+        assert member.connect(sandbox.sandbox_id).files.read("/note") == "backed up"
+        fleet.close()
+    finally:
+        etcd.stop()
 
 
 def test_members_speak_tls_to_each_other(fleet, tmp_path):

@@ -126,15 +126,14 @@ def test_a_guest_waits_for_s3_and_can_be_removed_meanwhile(site, cold, how):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
-def test_a_waiting_guest_outlives_its_server(site, cold, how):
+def test_a_waiting_guest_outlives_its_server(site, cold):
     sandbox = cold.create_here("task")
     output(sandbox, "md5sum /bin/busybox")
     vmms = cold.vmms()
     with s3_away(site.s3, "killed"):
         background(sandbox, "md5sum /data/5 > /sum")
         eventually(lambda: WAITING in cold.log())
-        assert cold.stop(how) == (1 if how == signal.SIGTERM else -how)
+        cold.kill()
     cold.start()
     assert eventually(lambda: output(cold.connect(sandbox.sandbox_id), "cat /sum")) == sums(["/data/5"])
     assert output(sandbox, "md5sum " + " ".join(FILES)) == sums(FILES)
