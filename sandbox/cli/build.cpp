@@ -33,7 +33,8 @@ class RemoteBuild {
     const std::vector<std::string> origin = origin_of(dockerfile.steps[0].step.arguments[1]);
     places_["base"] = place_of_line(dockerfile.steps[0].line);
     for (const DockerfileStep& each : std::span(dockerfile.steps).subspan(1))
-      blaming(place_of_line(each.line), [&] { each.sources.empty() ? add(each.step, each.line) : add_copies(each); });
+      blaming(place_of_line(each.line),
+              [&] { each.sources.empty() && !each.makes_folder ? add(each.step, each.line) : add_copies(each); });
     client_.control("POST", "/v2" + build_path,
                     {{"dialect", "docker"},
                      {origin[0] == "image" ? "fromImage" : "fromTemplate", origin[1]},
@@ -76,13 +77,18 @@ class RemoteBuild {
   }
 
   void add_copies(const DockerfileStep& copy) {
-    const auto send = [&](const std::string& source, const std::filesystem::path& archive, const std::string& hash) {
-      upload(archive, hash);
+    const auto send = [&](const std::string& source, const std::filesystem::path& file, const std::string& hash) {
+      upload(file, hash);
       Step step = copy.step;
       step.arguments[0] = source;
       step.files = hash;
       add(std::move(step), copy.line);
     };
+    const std::filesystem::path archive = scratch_.path / "files.tar";
+    if (copy.makes_folder) {
+      send(".", archive, context_.pack({}, archive));
+      return;
+    }
     std::vector<std::filesystem::path> sources;
     for (const std::string& pattern : copy.sources)
       std::ranges::copy(context_.find(pattern), std::back_inserter(sources));
@@ -91,7 +97,6 @@ class RemoteBuild {
 
     std::vector<std::filesystem::path> plain;
     const auto send_plain = [&] {
-      const std::filesystem::path archive = scratch_.path / "files.tar";
       if (!plain.empty()) send(is_one_file ? plain[0].filename() : ".", archive, context_.pack(plain, archive));
       plain.clear();
     };

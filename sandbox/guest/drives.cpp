@@ -113,7 +113,11 @@ void serve_blocking(int socket, const wire::AttachDrives& request) {
   for (const wire::Drive& drive : request.drives) {
     if (std::ranges::count(listed, drive.path, &wire::Drive::path) > 0)
       throw wire::Refusal(wire::Problem::invalid, "the snapshot has a drive at '" + drive.path + "' already");
+    struct stat hidden{};
+    const bool is_for_all = stat(drive.path.c_str(), &hidden) == 0 && (hidden.st_mode & S_ISVTX) != 0;  // such as /tmp
     mount_drive(disk, drive, listed.size());
+    if (drive.writable.length > 0 && is_for_all && chmod(drive.path.c_str(), hidden.st_mode) < 0)
+      refuse_errno("open to all users", drive.path);
     if (drive.writable.length > 0 && chown(drive.path.c_str(), owner.uid, owner.gid) < 0)
       refuse_errno("give the user", drive.path);
     listed.push_back(drive);

@@ -70,4 +70,19 @@ void serve_blocking(int socket, const wire::KeepRunFolders& /*request*/) {
   send_reply(socket, wire::Done{});
 }
 
+// Files keep their modes, since the overlay would copy each that is changed.
+void serve_blocking(int socket, const wire::ShareFolder& request) {
+  namespace fs = std::filesystem;
+  if (!fs::exists(fs::symlink_status(request.path))) make_folders(request.path, {});
+  const auto share = [](const fs::path& path) {
+    const bool is_folder = fs::is_directory(fs::symlink_status(path));
+    if (is_folder) fs::permissions(path, fs::perms::all, fs::perm_options::add);
+    return is_folder;
+  };
+  if (share(request.path))
+    for (const fs::directory_entry& entry : fs::recursive_directory_iterator(request.path))
+      if (!entry.is_symlink() && entry.is_directory()) share(entry);
+  send_reply(socket, wire::Done{});
+}
+
 }  // namespace tercet::sandbox::agent

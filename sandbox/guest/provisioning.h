@@ -7,5 +7,6 @@ namespace tercet::sandbox::agent {
 
 void serve_blocking(int socket, const wire::AddUser& request);
 void serve_blocking(int socket, const wire::KeepRunFolders& request);
+void serve_blocking(int socket, const wire::ShareFolder& request);
 
 }  // namespace tercet::sandbox::agent

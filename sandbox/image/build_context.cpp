@@ -67,6 +67,17 @@ bool BuildContext::ignores(const fs::path& path) const {
   return ignored;
 }
 
+bool BuildContext::has_exception_within(const fs::path& folder) const {
+  const std::vector<std::string> names = names_in_pattern(folder.lexically_relative(folder_));
+  return std::ranges::any_of(rules_, [&](const Rule& rule) {
+    const auto fits = [](const std::string& wanted, const std::string& name) {
+      return wanted != "**" && fnmatch(wanted.c_str(), name.c_str(), 0) == 0;
+    };
+    const auto [wanted, name] = std::ranges::mismatch(rule.names, names, fits);
+    return rule.is_exception && wanted != rule.names.end() && (name == names.end() || *wanted == "**");
+  });
+}
+
 fs::path BuildContext::real_path(const fs::path& path) const {
   fs::path real = fs::canonical(path);
   if (*real.lexically_relative(folder_).begin() == "..")
@@ -89,7 +100,7 @@ std::vector<fs::path> BuildContext::find(const std::string& pattern) const {
     std::error_code loop;
     if (!fs::exists(path, loop) || (fs::is_symlink(path) && ignores(path))) return true;
     const fs::path real = real_path(path);
-    return ignores(real) && contents(real).empty();
+    return ignores(real) && (!has_exception_within(real) || contents(real).empty());
   });
   if (found.empty() && pattern.find_first_of("*?[") == std::string::npos)
     throw Error(Fault::invalid, in_quotes(pattern) + " is not in the context " + folder_.string() +
@@ -101,12 +112,15 @@ std::vector<fs::path> BuildContext::find(const std::string& pattern) const {
 std::vector<fs::path> BuildContext::contents(const fs::path& folder) const {
   std::vector<fs::path> paths;
   if (!fs::is_directory(folder)) return paths;
-  const bool has_exceptions = std::ranges::any_of(rules_, &Rule::is_exception);
-  for (auto entry = fs::recursive_directory_iterator(real_path(folder)); entry != end(entry); ++entry) {
-    if (!ignores(*entry))
-      paths.push_back(*entry);
-    else if (!has_exceptions)
-      entry.disable_recursion_pending();
+  for (std::vector<fs::path> unread{real_path(folder)}; !unread.empty();) {
+    const fs::directory_iterator entries(unread.back());
+    unread.pop_back();
+    for (const fs::directory_entry& entry : entries) {
+      const bool is_ignored = ignores(entry);
+      if (!is_ignored) paths.push_back(entry);
+      if (!entry.is_symlink() && entry.is_directory() && (!is_ignored || has_exception_within(entry)))
+        unread.push_back(entry);
+    }
   }
   std::ranges::sort(paths);
   return paths;

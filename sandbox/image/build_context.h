@@ -23,6 +23,7 @@ class BuildContext {
     bool is_exception;
   };
   bool ignores(const std::filesystem::path& path) const;
+  bool has_exception_within(const std::filesystem::path& folder) const;  // others are not read, and may be unreadable
   std::vector<std::filesystem::path> contents(const std::filesystem::path& folder) const;
   std::filesystem::path real_path(const std::filesystem::path& path) const;
 

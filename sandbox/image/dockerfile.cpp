@@ -1,7 +1,6 @@
 #include "image/dockerfile.h"
 
 #include <algorithm>
-#include <array>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <set>
@@ -17,14 +16,18 @@ namespace {
 
 using Words = std::vector<std::string>;
 
-constexpr std::array<std::string_view, 5> kProxyArguments{"HTTP_PROXY", "HTTPS_PROXY", "FTP_PROXY", "NO_PROXY",
-                                                          "ALL_PROXY"};
-
 [[noreturn]] void refuse_instruction(const std::string& why) { throw Error(Fault::invalid, why); }
 
 std::string in_capitals(std::string text) {
   for (char& letter : text) letter = static_cast<char>(std::toupper(static_cast<unsigned char>(letter)));
   return text;
+}
+
+// As ARCH, or OS/ARCH with perhaps a variant.
+bool is_our_platform(const std::string& platform) {
+  const Words parts = split_on(in_capitals(platform), '/');
+  const std::string machine = parts.empty() ? "" : parts[parts[0] == "LINUX" && parts.size() > 1 ? 1 : 0];
+  return machine == "AMD64" || machine == "X86_64" || machine == "X86-64" || machine == "LINUX";
 }
 
 struct ParsedStage {
@@ -33,6 +36,7 @@ struct ParsedStage {
   bool is_copied_image = false;       // only a COPY --from names it
   Variables known;
   Words shell{"/bin/sh", "-c"};
+  std::string user;
 };
 
 // Those that the last one needs, with each reference to a stage renumbered.
@@ -109,6 +113,7 @@ class DockerfileParser {
     } else if (verb == "COPY" || verb == "ADD") {
       read_copy(rest, std::move(flags), verb == "ADD");
     } else {
+      if (verb == "USER") stage().user = rest;
       add({verb, {std::string(rest)}});
     }
   }
@@ -124,11 +129,24 @@ class DockerfileParser {
           (verb == "COPY" && name == "--from"))
         flags[name] = value;
       else if (verb == "RUN" && name == "--mount" && value.find("type=cache") != std::string::npos)
-        note("no cache is mounted, so what is written there stays in the template");
-      else if (verb != "FROM" || name != "--platform" || !expand_global(value).starts_with("linux/amd64"))
+        read_cache_mount(value);
+      else if (verb != "FROM" || name != "--platform" || !is_our_platform(expand_global(value)))
         refuse_instruction(verb + ' ' + in_quotes(flag) + " is not supported");
     }
     return flags;
+  }
+
+  // Its folder stays, so one of root's would be in the way of the user's later steps.
+  void read_cache_mount(const std::string& options) {
+    Variables fields;
+    for (const std::string& field : split_on(options, ','))
+      fields[field.substr(0, field.find('='))] = field.substr(field.find('=') + 1);
+    const std::string target = fields["target"] + fields["dst"] + fields["destination"];
+    if (target.empty()) refuse_instruction("a cache mount needs a target");
+    const std::string owner = fields["uid"] + (fields.contains("gid") ? ':' + fields["gid"] : "");
+    note("no cache is mounted, so what is written there stays in the template");
+    add({"COPY", {".", target + '/', owner.empty() ? stage().user : owner, ""}});
+    stage().steps.back().makes_folder = true;
   }
 
   void read_from(const Words& words) {
@@ -142,14 +160,14 @@ class DockerfileParser {
     ParsedStage next;
     if (parent) {
       const ParsedStage& model = stages_[*parent];
-      next = {.known = model.known, .shell = model.shell};
+      next = {.known = model.known, .shell = model.shell, .user = model.user};
     }
     next.name = in_capitals(name);
     numbered_.push_back(stages_.size());
     stages_.push_back(std::move(next));
     add({.verb = "FROM", .arguments = parent ? Words() : Words{"image", image}, .stage = parent});
-    for (const auto& [given, value] : given_)  // Docker declares these by itself
-      if (std::ranges::count(kProxyArguments, in_capitals(given)) > 0) read_argument(given);
+    for (const auto& [given, value] : given_)
+      if (is_proxy_argument(given)) read_argument(given);
   }
 
   std::optional<std::size_t> find_stage(const std::string& name) const {

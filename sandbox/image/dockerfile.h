@@ -13,6 +13,7 @@ struct DockerfileStep {
   int line = 0;
   std::vector<std::string> sources;  // patterns in the context, for a COPY that has neither source nor files yet
   bool unpacks = false;              // it was an ADD
+  bool makes_folder = false;         // a COPY of nothing
 };
 
 struct Dockerfile {

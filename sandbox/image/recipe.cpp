@@ -3,7 +3,9 @@
 #include <fnmatch.h>
 
 #include <algorithm>
+#include <array>
 
+#include "common/encoding.h"
 #include "common/error.h"
 #include "image/text.h"
 
@@ -99,6 +101,11 @@ std::string expand_variables(std::string_view word, const Variables& variables, 
 
 bool is_files_hash(std::string_view text) {
   return text.size() == 64 && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
+}
+
+bool is_proxy_argument(const std::string& name) {
+  return std::ranges::count(std::array{"http_proxy", "https_proxy", "ftp_proxy", "no_proxy", "all_proxy"},
+                            lower_case(name)) > 0;
 }
 
 void check_step(const Step& step, Dialect dialect, std::size_t later_stages) {

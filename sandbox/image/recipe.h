@@ -40,6 +40,8 @@ inline constexpr std::size_t kMaxSteps = 1000;
 // Fault::invalid, naming the step, unless it has what its verb needs. It follows that many FROM steps.
 void check_step(const Step& step, Dialect dialect, std::size_t later_stages);
 bool is_files_hash(std::string_view text);
+// Docker declares these by itself. They may hold a password, and are kept out of the log and of the cache's keys.
+bool is_proxy_argument(const std::string& name);
 
 using Variables = std::map<std::string, std::string>;
 

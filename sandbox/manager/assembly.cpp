@@ -77,7 +77,12 @@ void Assembly::begin_from_template(const std::string& name) {
   stage_.record.defaults = parent.defaults;
   stage_.record.info.build.variables = parent.info.build.variables;
   if (like_docker_ && parent.defaults.folder.empty()) stage_.record.defaults.folder = "/";
-  if (!recipe_.ready_command.empty()) return;
+  if (!recipe_.ready_command.empty()) {
+    if (recipe_.start_command.empty() && !parent.info.build.start_command.empty())
+      onlooker_.progress("the start command of " + name +
+                         " is not run, since this template has a ready command of its own");
+    return;
+  }
   stage_.record.info.build.start_command = parent.info.build.start_command;
   stage_.record.info.build.ready_command = parent.info.build.ready_command;
 }
@@ -104,6 +109,8 @@ StoredSnapshot Assembly::finish(int least_free_mib) {
   onlooker_.progress("booting " + stage_.record.info.build.name);
   // An unknown user would otherwise show only in each sandbox.
   bench().ask(wire::StatPath{{stage_.record.defaults.user}, "/"});
+  if (!like_docker_)
+    for (const char* folder : {"/usr/local", "/code"}) bench().ask(wire::ShareFolder{folder});
   const auto usage = GuestCall::as<wire::Usage>(bench().ask(wire::ReportUsage{}));
   if (const std::uint64_t free = (usage.disk_total - usage.disk_used) / kMiB; std::cmp_less(free, least_free_mib))
     onlooker_.progress("only " + std::to_string(free) + " MiB of the disk are free, which is less than was asked for");
@@ -203,7 +210,9 @@ void Assembly::run(const Words& words) {
       like_docker_ ? wire::Command{words[0], {words.begin() + 1, words.end()}} : in_login_shell(words[0]);
   Words description{"RUN", context.user, std::to_string(command.arguments.size()), command.program};
   description.insert(description.end(), command.arguments.begin(), command.arguments.end());
-  for (const auto& [name, value] : context.environment) description.insert(description.end(), {name, value});
+  for (const auto& [name, value] : context.environment)
+    if (!is_proxy_argument(name) || !stage_.arguments.contains(name))
+      description.insert(description.end(), {name, value});
   change_disk(description, [&](Workbench& guest) { guest.run(command, context); });
   if (like_docker_) bench_.reset();  // what it left running ends with it
 }

@@ -39,6 +39,7 @@ std::vector<std::string> checked_tags(std::vector<std::string> tags) {
 
 std::string describe_step(const Step& step) {
   std::string text = step.verb + (step.stage ? " --from=" + std::to_string(*step.stage) : "");
+  if (step.verb == "ARG" && is_proxy_argument(step.arguments[0])) return text + ' ' + step.arguments[0];
   for (const std::string& word : step.arguments) text += word.empty() ? "" : ' ' + word;
   return text;
 }

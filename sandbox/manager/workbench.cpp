@@ -2,10 +2,11 @@
 
 #include <spdlog/spdlog.h>
 
+#include <csignal>
 #include <thread>
 
-#include "common/text.h"
 #include "image/image_store.h"
+#include "manager/ready_checks.h"
 
 namespace tercet::sandbox {
 namespace {
@@ -27,20 +28,6 @@ void warm_up(GuestLink& link, const std::string& user) {
     run_in_guest(link, {.caller = {user}, .command = in_login_shell(":")}, Clock::now() + std::chrono::seconds(10));
   } catch (const Error& error) {
     spdlog::debug("no shell to warm up: {}", error.what());
-  }
-}
-
-// The SDK's wait_for_port calls `ss`, which E2B installs and few images have.
-bool awaits_an_open_port(GuestLink& link, std::string_view command) {
-  constexpr std::string_view kStart = "[ -n \"$(ss -Htuln sport = :";
-  constexpr std::string_view kEnd = ")\" ]";
-  if (!command.starts_with(kStart) || !command.ends_with(kEnd)) return false;
-  const auto port =
-      parse_integer<std::uint16_t>(command.substr(kStart.size(), command.size() - kStart.size() - kEnd.size()));
-  try {
-    return port && link.dial(*port, Clock::now() + kAnswerLimit);
-  } catch (const Error&) {
-    return false;
   }
 }
 
@@ -74,7 +61,10 @@ class Workbench::Process {
   }
 
   void require_no_failure(Deadline until) {
-    if (const int code = status(until).value_or(0); code != 0) fail("exit status " + std::to_string(code));
+    const int code = status(until).value_or(0);
+    if (code != 0)
+      fail("exit status " + std::to_string(code) +
+           (code == 128 + SIGKILL ? " (killed, as when the guest has too little memory)" : ""));
   }
 
   [[noreturn]] void fail(const std::string& why) const {
@@ -193,7 +183,7 @@ void Workbench::start_up(const BuildMark& build, ProcessDefaults defaults) {
   for (Progress output = onlooker_.output;; output = [](std::string_view) {}) {  // each attempt would say the same
     Process probe(*this, in_login_shell(build.ready_command), defaults, output);
     while (!probe.status(check()) && Clock::now() < limit) pass_time(Clock::now());
-    const bool is_ready = probe.status(Clock::now()) == 0 || awaits_an_open_port(link_, build.ready_command);
+    const bool is_ready = probe.status(Clock::now()) == 0 || is_ready_by_own_check(link_, build.ready_command);
     pass_time(Clock::now() + kReadyInterval);  // which also lets a start command that is failing do so
     if (is_ready) return;
     if (Clock::now() >= limit) probe.fail("the template was not ready in 10 minutes");

@@ -208,11 +208,15 @@ struct AttachDrives {  // Done
   std::string owner;  // of the top folder of a writable one
   static auto fields(auto& self) { return std::tie(self.drives, self.owner); }
 };
+struct ShareFolder {  // Done. Makes it, and lets anyone change what it and the folders within hold
+  std::string path;
+  static auto fields(auto& self) { return std::tie(self.path); }
+};
 
 using Request = std::variant<StartProcess, ConnectProcess, ListProcesses, SignalProcess, ResizeTerminal, FeedProcess,
                              CloseInput, ReadFile, WriteFile, StatPath, ListFolder, MakeFolder, MovePath, RemovePath,
                              WatchFolder, PollWatcher, RemoveWatcher, ReportUsage, SyncDisk, Dial, PlaceFiles,
-                             PackFiles, AddUser, KeepRunFolders, AttachDrives>;
+                             PackFiles, AddUser, KeepRunFolders, AttachDrives, ShareFolder>;
 
 // Replies.
 

@@ -62,11 +62,11 @@ void set_request_body(CURL* curl, TransferState& state) {
   }
 }
 
-// The variables that the curl command and the E2B SDK read, and libcurl does not.
+// The variables that the curl command and the E2B SDK read, and libcurl does not. The SDK's comes last, and wins.
 void trust_named_authorities(CURL* curl) {
   for (const auto& [variable, option] : {std::pair{"SSL_CERT_DIR", CURLOPT_CAPATH},
-                                         {"SSL_CERT_FILE", CURLOPT_CAINFO},
-                                         {"CURL_CA_BUNDLE", CURLOPT_CAINFO}}) {
+                                         {"CURL_CA_BUNDLE", CURLOPT_CAINFO},
+                                         {"SSL_CERT_FILE", CURLOPT_CAINFO}}) {
     if (const std::string path = environment_value(variable); !path.empty())
       curl_easy_setopt(curl, option, path.c_str());
   }

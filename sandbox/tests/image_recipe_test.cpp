@@ -91,6 +91,11 @@ TEST(Dockerfiles, AnEscapedBackslashContinuesNoLine) {
 }
 
 TEST(Dockerfiles, OnlyTheUsualProxiesNeedNoArg) {
+  for (const char* platform : {"linux/x86_64", "amd64", "Linux/AMD64/v2", "linux"})
+    EXPECT_EQ(listing_of("FROM --platform=" + std::string(platform) + " a"), "FROM|image|a");
+  for (const char* platform : {"linux/arm64", "windows/amd64", ""})
+    expect_fault(Fault::invalid, "not supported",
+                 [&] { listing_of("FROM --platform=" + std::string(platform) + " a"); });
   EXPECT_EQ(listing_of("FROM a", {{"no_proxy", "b"}, {"USE_PROXY", "c"}}), "FROM|image|a;ARG|no_proxy|'b'");
 }
 
@@ -185,6 +190,15 @@ TEST(BuildContexts, HoldWhatIsNotIgnored) {
   expect_fault(Fault::invalid, ".dockerignore names it", [&] { context.find("b.log"); });
   expect_fault(Fault::invalid, "leads out", [&] { context.find("src/up/.out/tar"); });
   EXPECT_EQ(context.find("*"), (std::vector{folder / "a.py", folder / "out", folder / "src"}));  // .out does no harm
+
+  for (const auto& [exception, kept] : {std::pair{"a.py", false},
+                                        {"src/*.py", false},
+                                        {"src/*/d.log", true},
+                                        {"**/d.*", true},
+                                        {"s*/**/d.log", true}}) {
+    replace_file(scratch.path / "own.dockerignore", std::string("src/deep\n!") + exception);
+    EXPECT_EQ(BuildContext(folder, scratch.path / "own").find("src/dee?").size(), kept ? 1 : 0) << exception;
+  }
 
   replace_file(scratch.path / "own.dockerignore", "*.py");
   EXPECT_EQ(BuildContext(folder, scratch.path / "own").find("?.*"), std::vector{folder / "b.log"});

@@ -43,6 +43,11 @@ def words(sandbox):
     return output(sandbox, "cat /scratch/note '/scratch/my copy/words' /mnt/corpus/set/words").split()
 
 
+def test_a_drive_over_tmp_is_for_all_users(server):
+    with server.create(metadata=with_drives({"mountPath": "/tmp", "diskSizeMB": 16})) as sandbox:
+        assert output(sandbox, "stat -c %a /tmp") == "1777"
+
+
 def test_an_image_is_read_only_and_an_empty_drive_has_its_own_room(server, corpus):
     with server.create(metadata=all_kinds(corpus)) as sandbox:
         assert sandbox.files.read("/scratch/my copy/words") == "alpha"

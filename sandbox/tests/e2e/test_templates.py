@@ -13,8 +13,8 @@ from contextlib import closing
 
 import httpx
 import pytest
-from e2b import BuildException, SandboxException, Template, wait_for_file, wait_for_port
-from harness import eventually, output
+from e2b import BuildException, SandboxException, Template, wait_for_file, wait_for_port, wait_for_url
+from harness import PROGRAM, eventually, output
 from image_building import busybox_entries, entry, folder, symlink, tar, write_layout
 
 STAMP = "cat /proc/sys/kernel/random/uuid"  # differs each time that a step really runs
@@ -22,12 +22,13 @@ STAMP = "cat /proc/sys/kernel/random/uuid"  # differs each time that a step real
 
 @pytest.fixture(scope="session")
 def image(tmp_path_factory):
-    """It has no tar, useradd or ss."""
+    """It has no tar, useradd, ss or curl."""
     files = [
         *busybox_entries("sh", "cat", "stat", "httpd", "sleep", "id", "yes", "head", "mkdir", "ln", "find"),
         entry("etc/passwd", b"root:x:0:0::/root:/bin/sh\nold:x:1000:1000::/:/bin/sh"),
         entry("etc/skel/.profile", b"export SKELETON=read"),
         folder("real", uid=7),
+        entry("usr/local/lib/site/kept"),
         symlink("linked", "real"),
         entry("victim", b"safe"),
         symlink("real/file", "/victim"),
@@ -54,7 +55,7 @@ def test_the_sdk_builds_a_template_and_only_what_has_changed_runs_again(server, 
     (tmp_path / "src/é link").symlink_to("file")
     (tmp_path / "late").write_text("one\n")
 
-    def recipe():
+    def recipe(ready):
         return (
             Template(file_context_path=tmp_path)
             .from_image(image)
@@ -64,10 +65,10 @@ def test_the_sdk_builds_a_template_and_only_what_has_changed_runs_again(server, 
             .run_cmd(f"{STAMP} >early")
             .copy("late", ".")
             .run_cmd(f"{STAMP} >>late && id -un >>late", user="root")
-            .set_start_cmd("sleep 1; echo $SKELETON $PATH $TEXT >started; httpd -f -p 8000", wait_for_port(8000))
+            .set_start_cmd("sleep 1; echo $SKELETON $PATH $TEXT >started; httpd -f -p 8000", ready)
         )
 
-    first, cached = build(server, recipe(), "Made", tags=["default", "v1"], memory_mb=256)
+    first, cached = build(server, recipe(wait_for_port(8000)), "Made", tags=["default", "v1"], memory_mb=256)
     assert cached == 0
     with server.create("made") as sandbox:
         assert sandbox.get_info().template_id == first.template_id
@@ -75,12 +76,13 @@ def test_the_sdk_builds_a_template_and_only_what_has_changed_runs_again(server, 
         assert output(sandbox, "cat /victim '/real/é link' started") == "safecopied\nread /opt:/bin 'image' $(id)"
         facts = output(sandbox, "stat -c '%u %a %h' /real/twin /real/empty; stat -c %u /real /work late").split("\n")
         assert facts == ["1000 715 2", "1000 715 2", "7", "1001", "1001"]
+        assert output(sandbox, "echo a >/usr/local/lib/site/new && echo b >/code/new && cat /code/new") == "b"
         route = {"E2b-Sandbox-Id": sandbox.sandbox_id, "E2b-Sandbox-Port": "8000"}
         early, late = (httpx.get(f"{server.url}/{name}", headers=route).text.split() for name in ("early", "late"))
     assert late[::2] == ["one", "root"]
 
     (tmp_path / "late").write_text("two\n")
-    second, cached = build(server, recipe(), "made", memory_mb=192)
+    second, cached = build(server, recipe(wait_for_url("http://localhost:8000/started?a=b")), "made", memory_mb=192)
     assert (second.template_id, cached) == (first.template_id, 4)
     again = read(server, f"made:{second.build_id}", "cat early late")
     assert again[:2] == [*early, "two"]
@@ -97,6 +99,10 @@ def test_the_sdk_builds_a_template_and_only_what_has_changed_runs_again(server, 
     assert not Template.exists("made:v1", **server.options)
 
 
+def proxy(password):
+    return "--build-arg", f"HTTP_PROXY=http://me:{password}@proxy.test"
+
+
 def test_a_dockerfile_is_built_as_docker_would(server, image, tmp_path):
     (tmp_path / "one").write_text("1\n")
     (tmp_path / "tree/here").mkdir(parents=True)
@@ -110,28 +116,45 @@ def test_a_dockerfile_is_built_as_docker_would(server, image, tmp_path):
         COPY --chown=old --chmod=750 tree .
         ARG GIVEN=argument LATER=argument
         ENV LATER=variable
-        RUN echo $WORD >word && echo $GIVEN $LATER >seen && mkdir -m 710 /run/service
+        RUN --mount=type=cache,target=/cache/$WORD,uid=1000 \\
+            echo $WORD >word && echo $GIVEN $LATER >seen && mkdir -m 710 /run/service
         COPY one /run/
         USER old
         CMD ["nothing"]
     """
     (tmp_path / "Dockerfile").write_text(dockerfile, encoding="utf-8-sig", newline="\r\n")
-    done = server.cli("build", tmp_path, "-t", "filed", "--build-arg", "WORD=a'b", "--memory", 256)
+    done = server.cli("build", tmp_path, "-t", "filed", "--build-arg", "WORD=a'b", *proxy("secret"), "--memory", 256)
     assert done.returncode == 0, done.stderr
-    assert "line 13: CMD is not run" in done.stderr
+    assert "secret" not in done.stderr
+    assert "line 14: CMD is not run" in done.stderr
     assert done.stderr.count("are not kept") == 1
     with server.create(done.stdout.strip()) as sandbox:
         assert output(sandbox, 'echo "$(id -un) $PWD $LITERAL $BOTH [$WORD]"') == "old /app $WORD a'b image []"
         assert output(sandbox, "cat /renamed here/two here/one word") == "1\n2\n1\na'b"
         assert output(sandbox, "stat -c %u here/one here/two; stat -c %a /run/service") == "0\n5\n710"
         assert output(sandbox, "stat -c '%u %a' . here") == "0 755\n1000 750"
+        assert output(sandbox, "stat -c '%u %n' /cache/*") == "1000 /cache/a'b"
         assert output(sandbox, "cat seen; echo $GIVEN") == "argument variable\nimage"
 
-    (tmp_path / "Dockerfile").write_text("FROM filed\n\nRUN cat /app/word; exit 3")
-    failed = server.cli("build", tmp_path, "-t", "filed")
-    assert failed.returncode == 1
+    (tmp_path / "Dockerfile").write_text("FROM filed\nRUN :\nRUN cat /app/word; exit 3")
+    server.cli("build", tmp_path, "-t", "filed", *proxy("first"))
+    failed = server.cli("build", tmp_path, "-t", "filed", *proxy("second"))
+    assert (failed.returncode, "\ncached\n" in failed.stderr) == (1, True)
     assert failed.stderr.endswith("line 3: failed to run command 'cat /app/word; exit 3': exit status 3\na'b\n")
     assert read(server, "filed", "cat word") == ["a'b"]
+
+
+def test_an_ignored_folder_is_not_read(server, image, tmp_path):
+    (tmp_path / "Dockerfile").write_text(f"FROM {image}\nCOPY . /all/\nCOPY * /all/\nCOPY absent /")
+    (tmp_path / ".dockerignore").write_text("volume\n*.md\n!README.md")
+    (tmp_path / "volume").mkdir(mode=0)
+    unprivileged = ["setpriv", "--bounding-set=-all"] if os.geteuid() == 0 else []
+    command = [*unprivileged, PROGRAM, "build", tmp_path, "-t", "unread"]
+    options = {"env": {**os.environ, **server.variables}, "capture_output": True, "text": True}
+    assert 'line 4: "absent" is not in the context' in subprocess.run(command, check=False, **options).stderr
+    (tmp_path / ".dockerignore").unlink()
+    assert f"{tmp_path}/volume" in subprocess.run(command, check=False, **options).stderr
+    (tmp_path / "volume").rmdir()
 
 
 # A source, a destination, and the files that result. Each has a folder of its own, with the folder `had` in it.
@@ -236,7 +259,7 @@ def test_a_snapshot_keeps_its_name_even_if_that_is_tags(server, sandbox):
     ("rest", "words"),
     [
         (lambda t: t.run_cmd("id", user="nobody"), "invalid username: 'nobody'"),
-        (lambda t: t.run_cmd("yes | head -n 99999; echo last; kill -9 $$"), "exit status 137\n(y\n)+last$"),
+        (lambda t: t.run_cmd("yes | head -n 99999; echo last; kill -9 $$"), "exit status 137 .*memory.\n(y\n)+last$"),
         (lambda t: t.run_cmd("echo c >/proc/sysrq-trigger", user="root"), "the guest has crashed|guest hung up"),
         (lambda t: t.copy("test_templates.py", "/victim/below"), "/victim"),
         (lambda t: t.set_start_cmd("echo broken; exit 2", wait_for_file("/never")), "exit status 2\nbroken"),

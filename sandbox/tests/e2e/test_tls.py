@@ -7,6 +7,7 @@ import ssl
 import subprocess
 import sys
 
+import certifi
 import httpx
 import pytest
 from authority import Authority
@@ -51,7 +52,7 @@ def secure(tmp_path_factory, state_with_base, authority):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SSL_CERT_FILE", str(authority.root))
         patch.setattr("urllib.request._opener", None)
-        patch.delenv("CURL_CA_BUNDLE", raising=False)
+        patch.setenv("CURL_CA_BUNDLE", certifi.where())
         server = Server(state, "--tls-cert", chain, "--tls-key", key).start()
         yield server
         server.close()
