@@ -76,7 +76,12 @@ def test_a_kill_that_has_failed_leaves_a_working_sandbox_or_is_finished_later(fl
         wait([killed], 1)
         released.set()
         assert killed.result()[0] == 503
-    eventually(lambda: member.request("GET", path)[0] == 404 or sandbox.is_running())
+    eventually(
+        lambda: (
+            member.request("GET", path)[0] == 404
+            or member.cli("exec", sandbox.sandbox_id, "--", "sleep", 0).returncode == 0
+        )
+    )
     sandbox.kill()
     assert fleet.stored("sandboxes/") == fleet.stored("wards/") == {}
 
