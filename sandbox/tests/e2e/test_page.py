@@ -40,7 +40,9 @@ def server(tmp_path_factory):
 @pytest.fixture(scope="module")
 def family(server):
     """first -> fork, which is killed -> snapshot -> heir"""
-    first = server.create(metadata={"family": "page", MARKUP: MARKUP + "\u202e"})
+    first = server.create(
+        metadata={"family": "page", MARKUP: MARKUP + "\u202e", **dict.fromkeys("abcdefghijkl", "word " * 9)}
+    )
     (fork,) = first.fork(count=1)
     snapshot = fork.create_snapshot(name="page-test").snapshot_id
     fork.kill()
@@ -98,6 +100,7 @@ def test_names_and_output_stay_text(server, browser, family):
     browser.press("ONERROR", Keys.ENTER)
     browser.press(Keys.ENTER)
     browser.await_text("dl", f"{MARKUP}={MARKUP}\\u202e")
+    assert browser.script("return [...document.querySelectorAll('dd')].every(dd => dd.clientHeight >= dd.scrollHeight)")
 
     command = rf"echo '{MARKUP}'; printf '\e[31m10%%\r99%%\e[0m\n\b\xff\xe2\x82'; "
     command += r"sleep 0.1; printf '\xac'; echo no >&2; exit 3"
