@@ -40,7 +40,12 @@ std::unique_ptr<GuestStream> Forwarding::dial(const Member& member) {
     // As when a host restarts within its last member's lease.
     if (fleet_.has_address_of(member))
       throw Error(Fault::unavailable, "member " + fleet_.id() + " has its address too");
-    return std::make_unique<MemberStream>(member, [&fleet = fleet_, id = member.id] { return fleet.is_lost(id); });
+    std::vector<std::string> there;  // any of which may be the one that answers
+    for (const Member& other : fleet_.members())
+      if (other.address == member.address) there.push_back(other.id);
+    return std::make_unique<MemberStream>(member, [&fleet = fleet_, there] {
+      return std::ranges::all_of(there, [&](const std::string& id) { return fleet.is_lost(id); });
+    });
   } catch (const Error& error) {
     obstacle_ = "member " + member.id + ": " + error.what();
     return nullptr;

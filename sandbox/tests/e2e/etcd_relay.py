@@ -46,7 +46,7 @@ class EtcdRelay:
         written = [
             (each.get("request_put") or each.get("request_delete_range") or {}).get("key") for each in operations
         ]
-        if self.key is None or self.key not in written:
+        if self.key not in filter(None, written):
             return deliver()
         self.caught.append(deliver)
         self.hold()

@@ -282,7 +282,8 @@ def test_a_request_waits_while_a_new_member_has_the_address_of_a_lost_one(fleet)
     a.kill()
     (a.state / "member1").write_text("as after a reboot\n")
     assert a.start().id != former
-    assert output(b.connect(sandbox.sandbox_id), "echo resumed") == "resumed"
+    assert described(b, a)["url"] == a.url
+    assert b.request("POST", f"/sandboxes/{sandbox.sandbox_id}/connect", {"timeout": 600})[0] == 201
 
 
 def test_a_member_is_killed_under_load(fleet):
