@@ -39,7 +39,7 @@ void drain_command(const DrainArguments& arguments, bool json) {
     if (member.at("state") == "up") throw Error(Fault::conflict, "someone has ended the drain");
     const Json members = client.control("GET", "/tercet/members");
     const bool has_heir = std::ranges::any_of(
-        members, [](const Json& other) { return other.at("state") == "up" && other.at("trouble") == ""; });
+        members, [](const Json& other) { return other.at("state") == "up" && other.value("trouble", "").empty(); });
     const std::string line = std::to_string(left) + " sandboxes and " + std::to_string(builds) + " builds are left" +
                              (has_heir ? "" : ", and no member is up and well");
     if (std::exchange(said, line) != line) std::cerr << line << '\n';
