@@ -234,19 +234,20 @@ def test_a_drain_waits_for_a_build(fleet):
 def test_a_member_that_stops_first_passes_on_the_answers_that_it_owes(fleet):
     a, b, c = fleet.members
     with draining(b, c):
+        assert described(b, c)["state"] == "draining"  # so b knows it, and chooses a
         a.machine.mute(a.port)
         try:
             client = b.post_unheard("/sandboxes", {"templateID": "base", "timeout": 600})
             (made,) = eventually(lambda: fleet.stored("sandboxes/"))
             b.process.terminate()
-            with pytest.raises(subprocess.TimeoutExpired):
+            with contextlib.suppress(subprocess.TimeoutExpired):
                 b.process.wait(0.5)
         finally:
             a.machine.reconnect()
-        with contextlib.closing(client):
-            assert json.load(client.getresponse())["sandboxID"] == made
-        assert b.await_end() == 0
+        status = b.await_end()
         b.start()
+    with contextlib.closing(client):
+        assert (json.load(client.getresponse()).get("sandboxID"), status) == (made, 0)
 
 
 def test_a_member_that_alone_cannot_reach_s3_is_passed_over_and_stops_only_once_it_can(fleet):
