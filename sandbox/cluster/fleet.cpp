@@ -197,7 +197,8 @@ Whereabouts Fleet::locate(const std::string& sandbox, bool trust_memory, bool is
     if (std::optional<Member> owner = parts.remembered_owner(sandbox)) return {Kind::owner, std::move(*owner)};
 
   if (const std::string member = SandboxEntry::decode(parts.catalog.look_up(sandbox)).member; member != id()) {
-    if (member != kNobody && !parts.membership.find(member)) parts.membership.refresh();  // it may be new
+    // The owner may be new, or gone already in the view of whoever has chosen this heir.
+    if (member != kNobody && (is_heir || !parts.membership.find(member))) parts.membership.refresh();
     if (std::optional<Member> owner = parts.membership.find(member)) {
       parts.remember_owner(sandbox, member, kLifeOfRememberedOwners);
       return {Kind::owner, std::move(*owner)};
