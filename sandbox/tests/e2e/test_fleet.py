@@ -281,7 +281,7 @@ def test_a_request_waits_while_a_new_member_has_the_address_of_a_lost_one(fleet)
     sandbox.pause()
     former = a.id
     a.kill()
-    (a.state / "member1").write_text("as after a reboot\n")
+    (a.state / "member1").write_text(f"rebooted since {former}\n")
     assert a.start().id != former
     assert described(b, a)["url"] == a.url
     assert b.request("POST", f"/sandboxes/{sandbox.sandbox_id}/connect", {"timeout": 600})[0] == 201
