@@ -1,17 +1,15 @@
 #include "api/member_stream.h"
 
 #include <poll.h>
+#include <sys/socket.h>
 
 #include "common/error.h"
-#include "os/tcp_socket.h"
 #include "tls/tls.h"
 
 namespace tercet::sandbox {
 
 MemberStream::MemberStream(const Member& member, std::function<bool()> is_lost) : is_lost_(std::move(is_lost)) {
-  const std::size_t colon = member.address.rfind(':');
-  socket_ = connect_by_name(member.address.substr(0, colon), member.address.substr(colon + 1), SOCK_STREAM,
-                            Clock::now() + std::chrono::seconds(2));
+  socket_ = connect_to_member(member.address);
   if (!member.fingerprint.empty())
     socket_ = connect_tls(std::move(socket_), member.fingerprint, Clock::now() + std::chrono::seconds(10));
 }

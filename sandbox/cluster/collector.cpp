@@ -41,11 +41,14 @@ std::set<std::string> Collector::referenced_objects() {
   std::string lost;
   for_each_in_parallel(unread.size(), [&](std::size_t i) {
     const std::string text = bucket_.get(kManifestObjects + unread[i]).value_or("");
-    const std::scoped_lock lock(adding);
-    if (sha256_hex(text) == unread[i])
-      layers_of_[unread[i]] = Json::parse(text).at("layers").get<std::vector<std::string>>();
-    else
+    if (sha256_hex(text) != unread[i]) {
+      const std::scoped_lock lock(adding);
       lost += referrers.at(unread[i]);
+      return;
+    }
+    std::vector<std::string> layers = Json::parse(text).at("layers");
+    const std::scoped_lock lock(adding);
+    layers_of_[unread[i]] = std::move(layers);
   });
   if (!lost.empty())
     throw Error(

@@ -65,11 +65,7 @@ std::string advertised_address(const FleetOptions& options, const std::string& e
 }
 
 // Behind a NAT, others may reach what this host cannot.
-void warn_unless_reachable(const std::string& address) try {
-  const std::size_t colon = address.rfind(':');
-  connect_by_name(address.substr(0, colon), address.substr(colon + 1), SOCK_STREAM,
-                  Clock::now() + std::chrono::seconds(2));
-} catch (const Error& error) {
+void warn_unless_reachable(const std::string& address) try { connect_to_member(address); } catch (const Error& error) {
   spdlog::warn("the other members are told an address that fails from here, so check --advertise: {}", error.what());
 }
 

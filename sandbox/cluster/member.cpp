@@ -8,6 +8,7 @@
 
 #include "common/json.h"
 #include "common/sha256.h"
+#include "os/tcp_socket.h"
 
 namespace tercet::sandbox {
 namespace {
@@ -18,6 +19,12 @@ constexpr double kWorthOfWarmLayers = 2;  // in running sandboxes for each CPU
 }  // namespace
 
 const char* name_of(MemberState state) { return kMemberStates.at(static_cast<std::size_t>(state)); }
+
+Fd connect_to_member(const std::string& address) {
+  const std::size_t colon = address.rfind(':');
+  return connect_by_name(address.substr(0, colon), address.substr(colon + 1), SOCK_STREAM,
+                         Clock::now() + std::chrono::seconds(2));
+}
 
 std::string encode_member(const Member& member) {
   return dump_json({{"id", member.id},

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "common/fd.h"
 #include "vm/shape.h"
 
 namespace tercet::sandbox {
@@ -35,6 +36,8 @@ struct Member {
   std::string url() const { return (fingerprint.empty() ? "http://" : "https://") + address; }
   bool is_open() const { return state == MemberState::up && has_room; }
 };
+
+Fd connect_to_member(const std::string& address);  // Fault::unavailable
 
 std::string encode_member(const Member& member);
 Member decode_member(const std::string& text);
