@@ -117,8 +117,7 @@ TlsIdentity::TlsIdentity(const PemFile& certificates, const PemFile& key) {
   if (!taken) refuse_pem(certificates, take_openssl_reason());
   SSL_CTX_set_alpn_select_cb(context(), choose_http_1, nullptr);
   SSL_CTX_set_session_cache_mode(context(), SSL_SESS_CACHE_OFF);
-  // TLS 1.3 sends tickets unasked. A Python client that reads in one thread takes them for the stream's end, if another
-  // thread writes just then.
+  // TLS 1.3 sends tickets unasked. A Python client stalls if one thread reads a ticket while another writes.
   SSL_CTX_set_num_tickets(context(), 0);
   fingerprint_ = key_fingerprint(own->get());
 }
